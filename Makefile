@@ -53,7 +53,7 @@ COMPILE := $(CC) -std=gnu11 $(CPPFLAGS) $(CFLAGS) $(ARCH) $(or $(OPENMP),-fopenm
 LIBRARIES := $(LDFLAGS) $(BLAS) -lz -lm
 
 PROGRAMS := prepro_uniref train_esm2 test_esm2
-GPU_PROGRAMS := train_esm2cu test_esm2cu
+GPU_PROGRAMS := train_esm2cu test_esm2cu infer_esm2cu
 HEADERS := esm2.cuh $(wildcard cpu/*.h host/*.h)
 
 .PHONY: all demo test test-full gpusim gpu-check slurm-check bench lint format clean always
@@ -64,7 +64,7 @@ all: $(PROGRAMS)
 prepro_uniref: prepro_uniref.c $(HEADERS) build/options
 	$(COMPILE) $< -o $@ $(LIBRARIES)
 
-train_esm2 test_esm2: %: %.cu $(HEADERS) build/options
+train_esm2 test_esm2 infer_esm2: %: %.cu $(HEADERS) build/options
 	$(COMPILE) -x c $< -x none -o $@ $(LIBRARIES) $(if $(findstring train,$@),$(MPI_FLAGS))
 
 build/%: dev/bench/%.c $(HEADERS) build/options
