@@ -1,10 +1,15 @@
-// Reads protein FASTA as people really save it, one record at a time, in bounded memory. docs/data.md has the rules.
+// Reads proteins as people really save them, as FASTA or in a table, one record at a time and in bounded memory.
+// Every program takes its sequences from here. docs/data.md has the rules.
 #ifndef HOST_FASTA_H
 #define HOST_FASTA_H
 
-#include "input.h"
+#include "table.h"
 
 enum { FASTA_MAX_RESIDUES = 1000000, FASTA_MAX_ID = 4000 };
+
+// What a table may call its columns, the likeliest first.
+#define SEQUENCE_COLUMNS "sequence|sequences|protein_sequence|amino_acid_sequence|aa_sequence|aa_seq|seq|text"
+#define ID_COLUMNS "record_name|id|ur90_id|ur50_id|accession|entry|protein_id|sequence_id|seq_id|name|record_id"
 
 // What the reader changed on the way.
 typedef struct {
@@ -14,148 +19,229 @@ typedef struct {
 
 typedef struct {
     Input* input;
-    int64_t line;
-    bool after_return;  // the last byte was '\r', so a '\n' now is the same line ending
-    bool at_header;     // the next record's '>' has been read
+    Table table;      // if the file is one, table.input is set
+    int id_column;    // or -1
+    bool at_header;   // the next record's '>' has been read
+    int64_t stop_at;  // the length just after the latest '*'
+    int64_t records;  // so far
     FastaRepairs repairs;
 
     // The record that fasta_next delivered.
-    char id[FASTA_MAX_ID + 1];  // the header's first word
+    int64_t line;               // on which it starts
+    char id[FASTA_MAX_ID + 1];  // the header's first word; in a table without ids, the record's number
     char* residues;             // upper-case letters, not terminated
     int64_t length;             // may be 0
 } Fasta;
 
-enum { FASTA_END = -1 };
+// ---------------------------------------------------------------------------------------------------------------------
+// Residues
 
-// The next byte, with every kind of line ending as '\n'. Also FASTA_END after an error.
-static inline int fasta_byte(Fasta* f, Error* error) {
-    for (Input* in = f->input; in->at < in->end || input_next(in, error);) {
-        int c = *in->at++;
-        bool repeated = c == '\n' && f->after_return;
-        f->after_return = c == '\r';
-        if (repeated) continue;
-        if (c != '\r' && c != '\n') return c;
-        f->line++;
-        return '\n';
+typedef uint8_t Letters __attribute__((vector_size(16)));
+
+// Nearly all of a file is runs of letters that need no repair. Takes one, 16 bytes at a time, and returns its end.
+// What it leaves, near the end of a chunk or of the room, fasta_take_byte takes.
+static inline const uint8_t* fasta_take_letters(Fasta* f, const uint8_t* at, const uint8_t* end) {
+    int64_t length = f->length;
+    for (int run = 16; run == 16 && end - at >= 16 && length + 16 <= FASTA_MAX_RESIDUES; at += run, length += run) {
+        Letters upper;
+        memcpy(&upper, at, 16);
+        upper &= 0xdf;
+        memcpy(f->residues + length, &upper, 16);
+        Letters other = (Letters)((upper < 'A') | (upper > 'Z') | (upper == 'J'));
+        uint64_t half[2];
+        memcpy(half, &other, 16);
+        if (half[0] | half[1]) run = half[0] ? __builtin_ctzll(half[0]) / 8 : 8 + __builtin_ctzll(half[1]) / 8;
     }
-    return FASTA_END;
+    f->length = length;
+    return at;
 }
 
-static inline bool is_blank(int c) { return c == ' ' || c == '\t' || c == '\f' || c == '\v'; }
-static inline bool is_letter(int c) { return (unsigned)((c | 0x20) - 'a') < 26; }
-
-// Takes the next byte only if it is this one.
-static inline bool fasta_eat(Fasta* f, int byte, Error* error) {
-    Input* in = f->input;
-    bool found = (in->at < in->end || input_next(in, error)) && *in->at == byte;
-    if (found) in->at++;
-    return found;
+static inline bool fasta_too_long(const Fasta* f, int64_t line, Error* error) {
+    return FAIL_AT(error, f->input, line, "'%.60s' has over %s residues; remove it, or check that this is protein",
+                   f->id, with_commas(FASTA_MAX_RESIDUES).s);
 }
 
-// Reads on from the byte c, to the end of its line.
-static inline void fasta_skip_line(Fasta* f, int c, Error* error) {
-    while (c != '\n' && c != FASTA_END) c = fasta_byte(f, error);
-}
-
-// The first byte of a line that counts. Files joined with `cat` bring their byte-order marks along.
-static inline int fasta_line_start(Fasta* f, Error* error) {
-    int c = fasta_byte(f, error);
-    if (c == 0xef && fasta_eat(f, 0xbb, error) && fasta_eat(f, 0xbf, error)) c = ' ';
-    while (is_blank(c)) c = fasta_byte(f, error);
-    return c;
-}
-
-static inline void fasta_close(Fasta* f) {
-    if (f->input) input_close(f->input);
-    free(f->residues);
-    f->input = NULL;
-    f->residues = NULL;
-}
-
-// Opens a file and finds its first record, past any title. End with fasta_close, whatever this returns.
-static inline bool fasta_open(Fasta* f, const char* path, Error* error) {
-    memset(f, 0, sizeof *f);
-    f->line = 1;
-    f->residues = NEW(char, FASTA_MAX_RESIDUES + 1);  // with room for a final '*'
-    f->input = input_open(path, error);
-    if (!f->input) return false;
-    const char* name = f->input->name;
-    if (!input_next(f->input, error)) return FAIL(error, "%s: the file is empty; give protein FASTA", name);
-    const char* kind = *f->input->at == '>' ? NULL : input_wrong_kind(f->input);
-    if (kind) return FAIL(error, "%s:1: this looks like %s", name, kind);
-    for (int c; !error->set && (c = fasta_line_start(f, error)) != FASTA_END; fasta_skip_line(f, c, error)) {
-        f->at_header = c == '>';
-        if (f->at_header) return true;
+static inline bool fasta_junk(const Fasta* f, int c, int64_t line, Error* error) {
+    if (c == '>' && !f->table.input) {
+        return FAIL_AT(error, f->input, line, "%s",
+                       "'>' inside a sequence; if files were joined, put a newline between them");
     }
-    return FAIL(error, "%s: no line starts with '>'; give protein FASTA, with a >name line above each sequence", name);
+    return FAIL_AT(error, f->input, line, "%s in the sequence of '%.60s' is not a residue; remove it",
+                   (c > ' ' && c < 127 ? phrase("'%c'", c) : phrase("byte 0x%02x", c)).s, f->id);
 }
 
-static inline void fasta_read_header(Fasta* f, Error* error) {
-    int c = fasta_byte(f, error), length = 0;
-    while (is_blank(c)) c = fasta_byte(f, error);
-    for (; c > ' ' && length < FASTA_MAX_ID; c = fasta_byte(f, error)) f->id[length++] = (char)c;
-    f->id[length] = '\0';
-    if (c > ' ') {
-        error_set(error, "%s:%" PRId64 ": the id is over %d bytes; shorten it, or put the sequence on its own line",
-                  f->input->name, f->line, FASTA_MAX_ID);
-    } else {
-        fasta_skip_line(f, c, error);
-    }
-}
-
-static inline bool fasta_too_long(const Fasta* f, Error* error) {
-    return FAIL(error, "%s:%" PRId64 ": '%.60s' has over %s residues; remove it, or check that this is protein",
-                f->input->name, f->line, f->id, with_commas(FASTA_MAX_RESIDUES).s);
-}
-
-static inline bool fasta_junk(const Fasta* f, int c, Error* error) {
-    if (c == '>') {
-        return FAIL(error, "%s:%" PRId64 ": '>' inside a sequence; if files were joined, put a newline between them",
-                    f->input->name, f->line);
-    }
-    return FAIL(error, "%s:%" PRId64 ": %s in the sequence of '%.60s' is not a residue; remove it", f->input->name,
-                f->line, (c > ' ' && c < 127 ? phrase("'%c'", c) : phrase("byte 0x%02x", c)).s, f->id);
-}
-
-// One line of sequence, from its first byte c. Spaces and position numbers are only layout.
-static inline bool fasta_read_line(Fasta* f, int c, Error* error) {
-    for (; c != '\n' && c != FASTA_END; c = fasta_byte(f, error)) {
-        if (is_letter(c) || c == '*') {
-            if (f->length > FASTA_MAX_RESIDUES) return fasta_too_long(f, error);
-            f->residues[f->length++] = (char)(c == '*' ? c : c & ~0x20);
-        } else if (c == '-' || c == '.') {
-            f->repairs.gaps++;
-        } else if (c == 0xc2) {  // text copied from a web page has no-break spaces
-            if (!fasta_eat(f, 0xa0, error)) return fasta_junk(f, c, error);
-        } else if (!is_blank(c) && (c < '0' || c > '9')) {
-            return fasta_junk(f, c, error);
-        }
+// Any byte of a sequence. Spaces and position numbers are only layout, and so is 0xa0, a web page's no-break space.
+static inline bool fasta_take_byte(Fasta* f, int c, int64_t line, Error* error) {
+    int upper = c & 0xdf;
+    if ((upper >= 'A' && upper <= 'Z') || c == '*') {
+        if (f->length > FASTA_MAX_RESIDUES) return fasta_too_long(f, line, error);
+        bool unknown = upper == 'J' || c == '*';
+        f->residues[f->length++] = (char)(unknown ? 'X' : upper);
+        f->repairs.unknown += unknown;
+        if (c == '*') f->stop_at = f->length;
+    } else if (c == '-' || c == '.') {
+        f->repairs.gaps++;
+    } else if (!is_blank(c) && c != '\n' && c != 0xa0 && (c < '0' || c > '9')) {
+        return fasta_junk(f, c, line, error);
     }
     return true;
 }
 
-// Reads the next record. False at the end of the file, or on an error.
-static inline bool fasta_next(Fasta* f, Error* error) {
-    if (!f->at_header || error->set) return false;
+static inline bool fasta_long_id(const Fasta* f, Error* error) {
+    return FAIL_AT(error, f->input, f->line, "the id is over %d bytes; shorten it%s", FASTA_MAX_ID,
+                   f->table.input ? "" : ", or put the sequence on its own line");
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// A record of FASTA
+
+static inline bool is_comment_mark(int c) { return c == ';' || c == '#' || c == '!'; }
+
+// The first byte of a line that counts.
+static inline int fasta_line_start(Fasta* f, Error* error) {
+    int c = input_line_start(f->input, error);
+    while (is_blank(c)) c = input_byte(f->input, error);
+    return c;
+}
+
+static inline void fasta_read_header(Fasta* f, Error* error) {
+    Input* in = f->input;
+    f->line = in->line;
+    int c = input_byte(in, error), length = 0;
+    while (is_blank(c)) c = input_byte(in, error);
+    for (; c > ' ' && length < FASTA_MAX_ID; c = input_byte(in, error)) f->id[length++] = (char)c;
+    f->id[length] = '\0';
+    if (c > ' ') {
+        fasta_long_id(f, error);
+    } else {
+        input_skip_line(in, c, error);
+    }
+}
+
+// One line of sequence, from its first byte c.
+static inline void fasta_read_line(Fasta* f, int c, Error* error) {
+    for (Input* in = f->input; !ends_line(c); c = input_byte(in, error)) {
+        if (c == 0xc2 && input_eat(in, 0xa0, error)) continue;
+        if (!fasta_take_byte(f, c, in->line, error)) return;
+        in->at = fasta_take_letters(f, in->at, in->end);
+    }
+}
+
+static inline bool fasta_read_record(Fasta* f, Error* error) {
+    if (!f->at_header) return false;
     fasta_read_header(f, error);
-    f->length = 0;
-    int c = FASTA_END;
-    while (!error->set && (c = fasta_line_start(f, error)) != '>' && c != FASTA_END) {
-        if (c == ';' || c == '#' || c == '!') {
-            fasta_skip_line(f, c, error);
+    int c = INPUT_END;
+    while (!error->set && (c = fasta_line_start(f, error)) != '>' && c != INPUT_END) {
+        if (is_comment_mark(c)) {
+            input_skip_line(f->input, c, error);
         } else {
             fasta_read_line(f, c, error);
         }
     }
     f->at_header = c == '>';
-    if (f->length > 0 && f->residues[f->length - 1] == '*') f->length--;  // the stop codon
-    if (f->length > FASTA_MAX_RESIDUES) return fasta_too_long(f, error);
-    for (int64_t i = 0; i < f->length; i++) {
-        if (f->residues[i] != 'J' && f->residues[i] != '*') continue;
-        f->residues[i] = 'X';
-        f->repairs.unknown++;
+    return true;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// A row of a table
+
+static inline bool fasta_read_row(Fasta* f, Error* error) {
+    if (!table_next(&f->table, error)) return false;
+    f->line = f->table.row.line;
+    Phrase number = phrase("%" PRId64, f->records + 1);
+    const char* id = f->id_column < 0 ? number.s : table_field(&f->table.row, f->id_column);
+    id += strspn(id, "> ");  // of a header that was pasted in
+    size_t length = 0;
+    while ((uint8_t)id[length] > ' ') length++;
+    if (length > FASTA_MAX_ID) return fasta_long_id(f, error);
+    memcpy(f->id, id, length);
+    f->id[length] = '\0';
+
+    const char* cell = table_field(&f->table.row, f->table.column);
+    const uint8_t *at = (const uint8_t*)cell, *end = at + strlen(cell);
+    while ((at = fasta_take_letters(f, at, end)) < end) {
+        if (at[0] == 0xc2 && at[1] == 0xa0) at++;
+        if (!fasta_take_byte(f, *at++, f->line, error)) return false;
     }
-    return !error->set;
+    return true;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Either
+
+static inline void fasta_close(Fasta* f) {
+    if (f->input && !f->table.input) input_close(f->input);
+    table_close(&f->table);
+    free(f->residues);
+    f->input = NULL;
+    f->residues = NULL;
+}
+
+static inline bool fasta_begin(Fasta* f, Input* input) {
+    memset(f, 0, sizeof *f);
+    f->residues = NEW(char, FASTA_MAX_RESIDUES + 1);  // with room for a final '*'
+    f->input = input;
+    return input != NULL;
+}
+
+// `column` is the name of the one with the sequences, or NULL for the usual names.
+static inline bool fasta_begin_table(Fasta* f, const char* column, Error* error) {
+    if (!table_start(&f->table, f->input, column ? column : SEQUENCE_COLUMNS, error)) return false;
+    f->id_column = table_find(&f->table.header, ID_COLUMNS);
+    return true;
+}
+
+// By the first chunk: a line starts with '>', or there is nothing but comments so far.
+static inline bool looks_like_fasta(const Input* in) {
+    bool line_start = true, only_comments = true;
+    for (const uint8_t* c = in->at; c < in->end; c++) {
+        bool ending = *c == '\n' || *c == '\r';
+        if (line_start && *c == '>') return true;
+        if (line_start && (is_blank(*c) || *c == 0xef || *c == 0xbb || *c == 0xbf)) continue;
+        only_comments &= !line_start || ending || is_comment_mark(*c);
+        line_start = ending;
+    }
+    return only_comments && in->end - in->at > INPUT_CHUNK / 4;
+}
+
+// Starts on a file from input_open_text, which the reader then owns: FASTA, past any title, or else a table.
+static inline bool fasta_start(Fasta* f, Input* in, const char* column, Error* error) {
+    if (!fasta_begin(f, in)) return false;
+    if (!looks_like_fasta(in)) {
+        Error as_table = NO_ERROR;
+        if (fasta_begin_table(f, column, &as_table)) return true;
+        bool lacks_column = f->table.column < 0;
+        if (!lacks_column || f->table.header.count > 1) return FAIL(error, "%s", as_table.message);
+    }
+    for (int c; !f->table.input && !error->set && (c = fasta_line_start(f, error)) != INPUT_END;) {
+        f->at_header = c == '>';
+        if (f->at_header) return true;
+        input_skip_line(in, c, error);
+    }
+    return FAIL(error,
+                "%s: no line starts with '>'; give protein FASTA, with a >name line above each sequence, or a "
+                "table with a column named 'sequence'",
+                in->name);
+}
+
+// Opens FASTA or a table, as the content shows. End with fasta_close, whatever this returns.
+static inline bool fasta_open(Fasta* f, const char* path, Error* error) {
+    return fasta_start(f, input_open_text(path, "protein FASTA", error), NULL, error);
+}
+
+// The same for a file that the user says is a table.
+static inline bool fasta_open_table(Fasta* f, const char* path, const char* column, Error* error) {
+    return fasta_begin(f, input_open_text(path, "a table of proteins", error)) && fasta_begin_table(f, column, error);
+}
+
+// Reads the next record. False at the end of the file, or on an error.
+static inline bool fasta_next(Fasta* f, Error* error) {
+    if (error->set) return false;
+    f->length = f->stop_at = 0;
+    if (!(f->table.input ? fasta_read_row(f, error) : fasta_read_record(f, error))) return false;
+    f->records++;
+    if (f->length > 0 && f->stop_at == f->length) f->length--, f->repairs.unknown--;  // the stop codon
+    return f->length > FASTA_MAX_RESIDUES ? fasta_too_long(f, f->line, error) : !error->set;
 }
 
 #endif

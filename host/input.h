@@ -6,7 +6,7 @@
 
 #include "files.h"
 
-enum { INPUT_CHUNK = 1 << 16 };
+enum { INPUT_CHUNK = 1 << 16, INPUT_MAX_SKIPPED_MIB = 64, INPUT_END = -1 };
 
 typedef enum { ENCODING_UNKNOWN, ENCODING_UTF8, ENCODING_UTF16_LITTLE, ENCODING_UTF16_BIG } Encoding;
 
@@ -20,12 +20,16 @@ typedef struct {
     uint8_t raw[INPUT_CHUNK], unzipped[INPUT_CHUNK], recoded[2 * INPUT_CHUNK];
 
     const uint8_t *at, *end;  // the chunk that input_next delivered; the reader moves `at`
+    int64_t bytes_read;       // of the file as it is stored
+    int64_t line;             // that input_byte has reached, from 1
+    bool after_return;        // the last byte was '\r', so a '\n' now is the same line ending
 } Input;
 
 static inline bool input_read_raw(Input* in, Error* error) {
     if (in->zlib.avail_in > 0) return true;
     in->zlib.next_in = in->raw;
     in->zlib.avail_in = (uInt)fread(in->raw, 1, sizeof in->raw, in->stream);
+    in->bytes_read += in->zlib.avail_in;
     if (ferror(in->stream)) return read_failed(error, in->name, errno);
     return in->zlib.avail_in > 0;
 }
@@ -46,6 +50,7 @@ static inline Input* input_open(const char* path, Error* error) {
     Input* in = NEW(Input, 1);
     in->name = stream == stdin ? "standard input" : path;
     in->stream = stream;
+    in->line = 1;
     in->gzip = input_read_raw(in, error) && in->zlib.avail_in >= 2 && in->raw[0] == 0x1f && in->raw[1] == 0x8b;
     if (in->gzip && inflateInit2(&in->zlib, 16 + MAX_WBITS) != Z_OK) DIE("out of memory");
     if (!error->set) return in;
@@ -131,9 +136,10 @@ static inline const char* input_wrong_kind(const Input* in) {
         {0, "\xfd\x37zXZ", "xz data; unpack it with `unxz`"},
         {0, "\x1f\x8b", "gzip inside gzip; unpack it once with `gunzip`"},
         {0, "PK\x03\x04", "a zip archive or an Office document; unpack it, or save it as plain text"},
+        {0, "\xd0\xcf\x11\xe0", "an Office document; save it as CSV or plain text"},
         {257, "ustar", "a tar archive; unpack it with `tar xf`"},
-        {0, "PAR1", "Parquet; export its sequences as FASTA"},
-        {0, "SQLite format 3", "an SQLite database; export its sequences as FASTA"},
+        {0, "PAR1", "Parquet; export it as text, as docs/data.md shows"},
+        {0, "SQLite format 3", "an SQLite database; export it as text, as docs/data.md shows"},
         {0, "version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"},
         {0, "{\\rtf", "rich text; save it as plain text"},
         {0, "<", "an HTML or XML page, perhaps from a failed download; check the address and download it again"},
@@ -143,6 +149,73 @@ static inline const char* input_wrong_kind(const Input* in) {
         if (input_has(in, kinds[i].offset, kinds[i].magic)) return kinds[i].advice;
     }
     return NULL;
+}
+
+// Opens a file for one of the readers, with its first chunk in view. `wanted` says what it should hold.
+static inline Input* input_open_text(const char* path, const char* wanted, Error* error) {
+    Input* in = input_open(path, error);
+    if (!in) return NULL;
+    if (!input_next(in, error)) error_set(error, "%s: the file is empty; give %s", in->name, wanted);
+    const char* kind = error->set || *in->at == '>' ? NULL : input_wrong_kind(in);
+    if (kind) error_set(error, "%s:1: this looks like %s", in->name, kind);
+    if (!error->set) return in;
+    input_close(in);
+    return NULL;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Bytes and lines
+
+// Sets an error that starts with the file and a line, and is false.
+#define FAIL_AT(error, in, line, format, ...) FAIL(error, "%s:%" PRId64 ": " format, (in)->name, line, __VA_ARGS__)
+
+static inline bool is_blank(int c) { return c == ' ' || c == '\t' || c == '\f' || c == '\v'; }
+static inline bool ends_line(int c) { return c == '\n' || c == INPUT_END; }
+
+// The next byte, with every kind of line ending as '\n'. INPUT_END at the end, and if the file cannot be read.
+static inline int input_byte(Input* in, Error* error) {
+    while (in->at < in->end || input_next(in, error)) {
+        int c = *in->at++;
+        bool repeated = c == '\n' && in->after_return;
+        in->after_return = c == '\r';
+        if (repeated) continue;
+        if (c != '\r' && c != '\n') return c;
+        in->line++;
+        return '\n';
+    }
+    return INPUT_END;
+}
+
+// Takes the next byte only if it is this one.
+static inline bool input_eat(Input* in, int byte, Error* error) {
+    bool found = (in->at < in->end || input_next(in, error)) && *in->at == byte;
+    if (found) in->at++;
+    return found;
+}
+
+// The first byte of a line. Files joined with `cat` bring their byte-order marks along.
+static inline int input_line_start(Input* in, Error* error) {
+    int c = input_byte(in, error);
+    return c == 0xef && input_eat(in, 0xbb, error) && input_eat(in, 0xbf, error) ? input_byte(in, error) : c;
+}
+
+static inline bool input_line_too_long(const Input* in, Error* error) {
+    return FAIL_AT(error, in, in->line, "this line is over %d MiB; is it the right file?", INPUT_MAX_SKIPPED_MIB);
+}
+
+// Reads on from the byte c, to the end of its line.
+static inline void input_skip_line(Input* in, int c, Error* error) {
+    for (int64_t skipped = 0; !ends_line(c); c = input_byte(in, error)) {
+        const uint8_t* stop = (const uint8_t*)memchr(in->at, '\n', (size_t)(in->end - in->at));
+        if (!stop) stop = in->end;
+        const uint8_t* sooner = (const uint8_t*)memchr(in->at, '\r', (size_t)(stop - in->at));
+        if (sooner) stop = sooner;
+        skipped += 1 + (stop - in->at);
+        in->at = stop;
+        if (skipped <= (int64_t)INPUT_MAX_SKIPPED_MIB << 20) continue;
+        input_line_too_long(in, error);
+        return;
+    }
 }
 
 // Appends a whole file, of at most `limit` bytes, to `text`.
