@@ -25,7 +25,7 @@
 //    1. Numbers and randomness         11. The GPU as a device
 //    2. Vocabulary and configuration   12. Tools for kernels
 //    3. Samples: draw, crop, mask      13. Sums over tokens
-//    4. The packed batch               14. Embedding, gather and rotary
+//    4. The packed batch               14. Embeddings, gather, dropout
 //    5. The learning rate              15. LayerNorm
 //    6. Parameters                     16. Linear layers and GELU
 //    7. The list of operations         17. Attention, plain
@@ -89,7 +89,15 @@ ANYWHERE static inline uint64_t random_bits(uint64_t key, uint64_t counter) {
 }
 
 // Each use of the seed has a stream of its own. Saved runs rely on these values: add new ones at the end.
-typedef enum { STREAM_WEIGHTS, STREAM_ORDER, STREAM_MEMBER, STREAM_CROP, STREAM_MASK, STREAM_REPLACEMENT } Stream;
+typedef enum {
+    STREAM_WEIGHTS,
+    STREAM_ORDER,
+    STREAM_MEMBER,
+    STREAM_CROP,
+    STREAM_MASK,
+    STREAM_REPLACEMENT,
+    STREAM_DROPOUT
+} Stream;
 
 static inline uint64_t random_key(uint64_t seed, Stream stream, int64_t index) {
     return random_bits(random_bits(seed, stream), (uint64_t)index);
@@ -160,20 +168,29 @@ typedef struct {
     int heads;       // H
     int ffn;         // F
     int max_length;  // in tokens, <cls> and <eos> included
+
+    // Where ESM-1nv, an older model, differs
+    bool learned_positions;  // a table of positions is added to the embedding, and nothing is rotated
+    bool no_token_dropout;   // <mask> is a token like any other: section 4
 } Config;
 
 static inline int esm2_head_size(Config c) { return c.width / (c.heads > 0 ? c.heads : 1); }
 
-// The six published sizes, and a toy. An unknown name gives all zeros.
+// The six published sizes, a toy, and BioNeMo's ESM-1nv. An unknown name gives all zeros.
 static inline Config esm2_config(const char* name) {
     static const struct {
         const char* name;
         Config config;
     } sizes[] = {
-        {"tiny", {2, 64, 4, 256, 256}},       {"8m", {6, 320, 20, 1280, 1024}},
-        {"35m", {12, 480, 20, 1920, 1024}},   {"150m", {30, 640, 20, 2560, 1024}},
-        {"650m", {33, 1280, 20, 5120, 1024}}, {"3b", {36, 2560, 40, 10240, 1024}},
-        {"15b", {48, 5120, 40, 20480, 1024}}, {NULL, {0, 0, 0, 0, 0}},
+        {"tiny", {2, 64, 4, 256, 256, false, false}},
+        {"8m", {6, 320, 20, 1280, 1024, false, false}},
+        {"35m", {12, 480, 20, 1920, 1024, false, false}},
+        {"150m", {30, 640, 20, 2560, 1024, false, false}},
+        {"650m", {33, 1280, 20, 5120, 1024, false, false}},
+        {"3b", {36, 2560, 40, 10240, 1024, false, false}},
+        {"15b", {48, 5120, 40, 20480, 1024, false, false}},
+        {"esm1nv", {6, 768, 12, 3072, 512, true, true}},
+        {NULL, {0, 0, 0, 0, 0, false, false}},
     };
     int i = 0;
     while (sizes[i].name && strcmp(sizes[i].name, name) != 0) i++;
@@ -278,6 +295,7 @@ typedef struct {
     real* scales;      // (T) multiplies the token's embedding
     int* target_rows;  // (M) the rows that have a target, rising
     int* labels;       // (M) and their targets
+    int64_t* samples;  // (T) the number of the token's sample
 } Batch;
 
 static inline void batch_lay_out(Batch* b, Arena* arena, int max_tokens) {
@@ -289,6 +307,7 @@ static inline void batch_lay_out(Batch* b, Arena* arena, int max_tokens) {
     b->scales = TAKE(arena, real, max_tokens, 1);
     b->target_rows = TAKE(arena, int, max_tokens, 1);
     b->labels = TAKE(arena, int, max_tokens, 1);
+    b->samples = TAKE(arena, int64_t, max_tokens, 1);
 }
 
 // An empty batch in host memory. False if there is no memory for it.
@@ -312,6 +331,7 @@ static inline void batch_copy(Batch* to, const Batch* from) {
     memcpy(to->scales, from->scales, sizeof(real) * (size_t)from->T);
     memcpy(to->target_rows, from->target_rows, sizeof(int) * (size_t)from->M);
     memcpy(to->labels, from->labels, sizeof(int) * (size_t)from->M);
+    memcpy(to->samples, from->samples, sizeof(int64_t) * (size_t)from->T);
 }
 
 // Appends a sample. False, with the batch unchanged, if the sample is empty or does not fit.
@@ -325,6 +345,7 @@ static inline bool esm2_batch_add(Batch* b, const Sample* s) {
     for (int i = 0; i < s->length; i++, b->T++) {
         b->tokens[b->T] = s->tokens[i];
         b->positions[b->T] = i;
+        b->samples[b->T] = s->number;
         b->scales[b->T] = s->tokens[i] == TOKEN_MASK ? 0 : (real)((1 - 0.15 * 0.8) * s->length / visible);
         if (s->targets[i] == NO_TARGET) continue;
         b->target_rows[b->M] = b->T;
@@ -332,6 +353,21 @@ static inline bool esm2_batch_add(Batch* b, const Sample* s) {
     }
     b->offsets[++b->proteins] = b->T;
     return true;
+}
+
+// Dropout of the usual kind, which ESM-1nv has and ESM-2 does not: a share of the numbers become zero, and the others
+// grow to make up for them. No mask is stored. The backward pass works it out again, and since it follows from the
+// sample and not from the row, it does not matter how a step was cut into batches.
+typedef struct {
+    float rate;
+    uint64_t key;
+} Dropout;
+
+// What channel c of row t is multiplied by. One random number serves four channels, with 16 bits for each.
+ANYWHERE static inline float dropout_factor(Dropout r, const Batch* b, int64_t t, unsigned c) {
+    uint64_t key = random_bits(random_bits(r.key, (uint64_t)b->samples[t]), (uint64_t)b->positions[t]);
+    unsigned draw = (unsigned)(random_bits(key, c / 4) >> (c % 4 * 16)) % 65536;
+    return (float)draw < r.rate * 65536 ? 0 : 1 / (1 - r.rate);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -399,6 +435,7 @@ typedef struct {
     int64_t* bucket_starts;  // (buckets + 1)
 
     const Tensor* embedding;
+    const Tensor* positions;  // NULL unless they are learned
     BlockParams* blocks;
     Layer final_ln, dense, head_ln, decoder;
 } Params;
@@ -442,7 +479,7 @@ static inline bool params_describe(Params* p, Config c, int ranks, bool sharded)
     memset(p, 0, sizeof *p);
     p->shards = sharded ? ranks : 1;
     p->bucket_starts = (int64_t*)calloc((size_t)c.layers + 3, sizeof(int64_t));
-    p->tensors = (Tensor*)calloc(12 * (size_t)c.layers + 8, sizeof(Tensor));
+    p->tensors = (Tensor*)calloc(12 * (size_t)c.layers + 9, sizeof(Tensor));
     p->blocks = (BlockParams*)calloc((size_t)c.layers, sizeof(BlockParams));
     if (!p->bucket_starts || !p->tensors || !p->blocks) return false;
 
@@ -450,6 +487,7 @@ static inline bool params_describe(Params* p, Config c, int ranks, bool sharded)
     double std = 0.02, residual_std = std / sqrt(2.0 * c.layers);
     p->embedding = add_tensor(p, "embedding", "weight", -1, VOCAB, C, 0, std);
     pad_vocabulary(p, p->embedding);
+    if (c.learned_positions) p->positions = add_tensor(p, "positions", "weight", -1, c.max_length, C, 0, std);
     end_bucket(p);
     for (int l = 0; l < c.layers; l++) {
         BlockParams* b = &p->blocks[l];
@@ -517,6 +555,7 @@ typedef struct {
     Device* device;
     const Batch* batch;  // its arrays are on the device
     int T, C, H;         // T is the number of rows to work on: a multiple of ROW_MULTIPLE
+    Dropout dropout;
 } Pass;
 
 typedef struct {
@@ -535,10 +574,13 @@ static inline void device_wait(Device* device);  // until all operations so far 
 static inline void device_zero(void* memory, size_t bytes, Device* device);
 static inline void copy_to_device(void* to, const void* from, size_t bytes, Device* device);
 static inline void copy_to_host(void* to, const void* from, size_t bytes, Device* device);
+static inline void read_activations(real* to, const floatX* from, int64_t n, Device* device);
 static inline void batch_upload(Batch* to, const Batch* from, Device* device);  // `to` points into the device's copy
 
-static inline void embedding_forward(floatX* x, const Tensor* embedding, Pass d);
-static inline void embedding_backward(const floatX* dx, const Tensor* embedding, Pass d);
+static inline void embedding_forward(floatX* x, const Tensor* embedding, const real* scales, Pass d);  // NULL for ones
+static inline void embedding_backward(const floatX* dx, const Tensor* embedding, const real* scales, Pass d);
+static inline void positions_forward(floatX* x, const Tensor* table, Pass d);  // in place
+static inline void positions_backward(const floatX* dx, const Tensor* table, Pass d);
 // `stats` is each row's mean and 1 / standard deviation. `residual`, unless NULL, is added to the output.
 static inline void layernorm_forward(floatX* y, real* stats, const floatX* x, Layer p, Pass d);
 static inline void layernorm_backward(floatX* dx, const floatX* dy, const floatX* x, const real* stats, Layer p,
@@ -548,7 +590,8 @@ static inline void linear_backward(floatX* dx, const floatX* dy, const floatX* x
 // y = gelu(z), where z = linear(x). The backward operation turns dy into dz on its way.
 static inline void linear_gelu_forward(floatX* y, floatX* z, const floatX* x, Layer p, Pass d);
 static inline void linear_gelu_backward(floatX* dx, floatX* dy, const floatX* z, const floatX* x, Layer p, Pass d);
-static inline void rotary_forward(floatX* qkv, const real* rotations, Pass d);  // in place
+static inline void dropout(floatX* y, const floatX* x, const floatX* residual, Dropout r, Pass d);  // its own backward
+static inline void rotary_forward(floatX* qkv, const real* rotations, Pass d);                      // in place
 static inline void rotary_backward(floatX* dqkv, const real* rotations, Pass d);
 static inline void attention_forward(floatX* y, real* logsumexp, const floatX* qkv, Pass d);
 static inline void attention_backward(floatX* dqkv, const floatX* dy, const floatX* y, const real* logsumexp,
@@ -624,17 +667,19 @@ typedef struct {
     int unreduced;       // the buckets below this one still hold the gradient of this rank alone
     double* totals;      // `sums` over all ranks, on the host, as of esm2_summarize
     int64_t updates;     // applied so far
+    Dropout dropout;
 
     Device* device;
     Arena memory;        // one block on the device, which holds all of the following
     real* parts[PARTS];  // (params.size) of gradients, and this rank's shards of the others
     floatX* values;      // (params.size) the weights as the operations read them
-    real* rotations;     // (max_length, 2, h / 2) cosines and sines
+    real* rotations;     // (max_length, 2, h / 2) cosines and sines; NULL with learned positions
     double* sums;        // (2, num_sums) this rank's, then all ranks'
     Acts acts;
     ActGrads grads;
-    char* scratch;  // the operations' own
-    Batch batch;    // the device's copy of the last one given to esm2_forward
+    char* scratch;          // the operations' own
+    Batch batch;            // the device's copy of the last one given to esm2_forward
+    const floatX* encoded;  // (T, C) the activation at which that pass stopped
 } Model;
 
 static inline int num_sums(const Model* m) { return SUM_SQUARES + m->params.buckets; }
@@ -683,7 +728,7 @@ static inline void model_lay_out(Model* m) {
     // An update is often too small to move a bf16 number. So it goes to the fp32 weights, and they are rounded anew.
     bool apart = BF16 || m->params.shards > 1;
     m->values = apart ? TAKE(arena, floatX, m->params.size, 1) : (floatX*)m->parts[PART_WEIGHTS];
-    m->rotations = TAKE(arena, real, c.max_length, esm2_head_size(c));
+    if (!c.learned_positions) m->rotations = TAKE(arena, real, c.max_length, esm2_head_size(c));
     m->sums = TAKE(arena, double, 2, num_sums(m));
     acts_lay_out(&m->acts, arena, c, m->plan);
     m->scratch = TAKE(arena, char, device_scratch_bytes(c, m->plan), 1);
@@ -705,6 +750,7 @@ static inline void esm2_frequencies(float* frequencies, int h, double base) {
 static inline void esm2_set_frequencies(Model* m, const float* frequencies) {
     int pairs = esm2_head_size(m->config) / 2;
     memmove(m->frequencies, frequencies, sizeof(float) * (size_t)pairs);
+    if (!m->rotations) return;
     size_t bytes = sizeof(real) * (size_t)m->config.max_length * 2 * (size_t)pairs;
     real* table = (real*)malloc(bytes);
     if (!table) abort();
@@ -842,31 +888,58 @@ static inline void esm2_write(Model* m, Part part, int64_t offset, const real* f
 //
 // Each backward function is its forward function read from the bottom up.
 
+// Holds for the passes that follow. A model starts with a rate of 0, which is also the one for validation.
+static inline void esm2_set_dropout(Model* m, double rate, uint64_t seed) {
+    m->dropout.rate = (float)rate;
+    m->dropout.key = random_key(seed, STREAM_DROPOUT, 0);
+}
+
+// A block has two branches, each with a mask of its own.
+typedef enum { BRANCH_ATTENTION, BRANCH_FEED_FORWARD } Branch;
+
+static inline Dropout dropout_of(Branch branch, Layer p, Dropout r) {
+    r.key = random_bits(r.key, 2 * (uint64_t)p.weight->block + branch);
+    return r;
+}
+
+// Where a branch rejoins the residual stream: y = residual + dropout(linear(x)).
+static inline void join_forward(floatX* y, const floatX* x, Layer p, const floatX* residual, Branch branch, Pass d) {
+    linear_forward(y, x, p, d.dropout.rate > 0 ? NULL : residual, d);
+    if (d.dropout.rate > 0) dropout(y, y, residual, dropout_of(branch, p, d.dropout), d);
+}
+
+// dy is still needed by the stream, so what dropout leaves of it goes to `spare`.
+static inline void join_backward(floatX* dx, floatX* spare, const floatX* dy, const floatX* x, Layer p, Branch branch,
+                                 Pass d) {
+    if (d.dropout.rate > 0) dropout(spare, dy, NULL, dropout_of(branch, p, d.dropout), d);
+    linear_backward(dx, d.dropout.rate > 0 ? spare : dy, x, p, d);
+}
+
 // One transformer block. Attention moves information between the tokens of a protein, and the feed-forward layers
 // work on each token alone. Both read a normalised copy of the residual stream and add their result to it.
 static inline void block_forward(const BlockActs* a, const BlockParams* p, const real* rotations, Pass d) {
     layernorm_forward(a->ln1, a->ln1_stats, a->x, p->ln1, d);
     linear_forward(a->qkv, a->ln1, p->qkv, NULL, d);
-    rotary_forward(a->qkv, rotations, d);
+    if (rotations) rotary_forward(a->qkv, rotations, d);
     attention_forward(a->heads, a->logsumexp, a->qkv, d);
-    linear_forward(a->mid, a->heads, p->proj, /*residual=*/a->x, d);
+    join_forward(a->mid, a->heads, p->proj, /*residual=*/a->x, BRANCH_ATTENTION, d);
 
     layernorm_forward(a->ln2, a->ln2_stats, a->mid, p->ln2, d);
     linear_gelu_forward(a->gelu, a->up, a->ln2, p->up, d);
-    linear_forward(a->out, a->gelu, p->down, /*residual=*/a->mid, d);
+    join_forward(a->out, a->gelu, p->down, /*residual=*/a->mid, BRANCH_FEED_FORWARD, d);
 }
 
 // Turns g->stream from the gradient of a->out into that of a->x. An addition hands its gradient to both of its
 // inputs, so the stream's gradient passes straight through, and each branch adds to it where the branch began.
 static inline void block_backward(const ActGrads* g, const BlockActs* a, const BlockParams* p, const real* rotations,
                                   Pass d) {
-    linear_backward(g->wide, g->stream, a->gelu, p->down, d);
+    join_backward(g->wide, /*spare=*/g->narrow, g->stream, a->gelu, p->down, BRANCH_FEED_FORWARD, d);
     linear_gelu_backward(g->narrow, g->wide, a->up, a->ln2, p->up, d);
     layernorm_backward(g->stream, g->narrow, a->mid, a->ln2_stats, p->ln2, /*residual=*/g->stream, d);
 
-    linear_backward(g->narrow, g->stream, a->heads, p->proj, d);
+    join_backward(g->narrow, /*spare=*/g->wide, g->stream, a->heads, p->proj, BRANCH_ATTENTION, d);
     attention_backward(g->wide, g->narrow, a->heads, a->logsumexp, a->qkv, d);
-    rotary_backward(g->wide, rotations, d);
+    if (rotations) rotary_backward(g->wide, rotations, d);
     linear_backward(g->narrow, g->wide, a->ln1, p->qkv, d);
     layernorm_backward(g->stream, g->narrow, a->x, a->ln1_stats, p->ln1, /*residual=*/g->stream, d);
 }
@@ -888,33 +961,63 @@ static inline void head_backward(const ActGrads* g, const Acts* a, const Params*
 }
 
 static inline Pass pass_over(const Model* m, int rows) {
-    Pass d = {m->device, &m->batch, whole_rows(rows), m->config.width, m->config.heads};
+    Pass d = {m->device, &m->batch, whole_rows(rows), m->config.width, m->config.heads, m->dropout};
     return d;
 }
 
-// Runs the model, and adds the batch's loss and targets to the running totals. False, with nothing done, if the
-// batch has more than plan.max_tokens tokens or a protein of more than config.max_length.
-static inline bool esm2_forward(Model* m, const Batch* batch) {
+static inline const real* token_scales(const Model* m) { return m->config.no_token_dropout ? NULL : m->batch.scales; }
+
+// Runs the model up to a layer: 0 is the embedding, l the output of block l, and L that after the final LayerNorm.
+// False, with nothing done, if there is no such layer, or if the batch has more than plan.max_tokens tokens or a
+// protein of more than config.max_length.
+static inline bool esm2_encode(Model* m, const Batch* batch, int layer) {
+    int L = m->config.layers;
     esm2_batch_clear(&m->batch);  // or a backward pass after a refusal would count the batch before twice
-    if (batch->T > m->plan.max_tokens) return false;
+    if (layer < 0 || layer > L || batch->T > m->plan.max_tokens) return false;
     for (int i = 0; i < batch->proteins; i++) {
         if (batch->offsets[i + 1] - batch->offsets[i] > m->config.max_length) return false;
     }
     if (batch->T == 0) return true;
     batch_upload(&m->batch, batch, m->device);
-    m->targets += batch->M;
+    m->batch.M = 0;  // the head has seen no target yet
 
     const Params* p = &m->params;
     const Acts* a = &m->acts;
-    int L = m->config.layers;
     Pass d = pass_over(m, batch->T);
-    embedding_forward(a->blocks[0].x, p->embedding, d);
-    for (int l = 0; l < L; l++) block_forward(&a->blocks[l], &p->blocks[l], m->rotations, d);
-    layernorm_forward(a->hidden, a->hidden_stats, a->blocks[L - 1].out, p->final_ln, d);
-    if (batch->M == 0) return true;
-    gather_forward(a->picked, a->hidden, d);
-    head_forward(&m->sums[SUM_LOSS], a, p, pass_over(m, batch->M));
+    embedding_forward(a->blocks[0].x, p->embedding, token_scales(m), d);
+    if (p->positions) positions_forward(a->blocks[0].x, p->positions, d);
+    for (int l = 0; l < layer; l++) block_forward(&a->blocks[l], &p->blocks[l], m->rotations, d);
+    if (layer == L) layernorm_forward(a->hidden, a->hidden_stats, a->blocks[L - 1].out, p->final_ln, d);
+    m->encoded = layer == L ? a->hidden : a->blocks[layer].x;
     return true;
+}
+
+// Runs the whole model, and adds the batch's loss and targets to the running totals. False as above.
+static inline bool esm2_forward(Model* m, const Batch* batch) {
+    if (!esm2_encode(m, batch, m->config.layers)) return false;
+    m->batch.M = batch->M;
+    m->targets += batch->M;
+    if (batch->M == 0) return true;
+    gather_forward(m->acts.picked, m->acts.hidden, pass_over(m, batch->T));
+    head_forward(&m->sums[SUM_LOSS], &m->acts, &m->params, pass_over(m, batch->M));
+    return true;
+}
+
+// A GPU runs behind the host, so the host can prepare the next batch before it waits in one of these two.
+// (T, C): a vector for each token of the last pass, from the layer at which it stopped.
+static inline void esm2_read_hidden(real* to, const Model* m) {
+    if (m->batch.T > 0) read_activations(to, m->encoded, (int64_t)m->batch.T * m->config.width, m->device);
+}
+
+// (M, VOCAB): a row for each target of the last esm2_forward.
+static inline void esm2_read_logits(real* to, const Model* m) {
+    if (m->batch.M == 0) return;
+    size_t rows = (size_t)m->batch.M;
+    real* padded = (real*)malloc(sizeof(real) * rows * VOCAB_PADDED);
+    if (!padded) abort();
+    copy_to_host(padded, m->acts.logits, sizeof(real) * rows * VOCAB_PADDED, m->device);
+    for (size_t i = 0; i < rows; i++) memcpy(to + i * VOCAB, padded + i * VOCAB_PADDED, sizeof(real) * VOCAB);
+    free(padded);
 }
 
 // Starts to sum over the ranks the gradients of `bucket` and of all above it, unless that has begun already.
@@ -941,7 +1044,8 @@ static inline void model_backward(Model* m, bool last) {
         block_backward(g, &a->blocks[l], &p->blocks[l], m->rotations, d);
         if (last) reduce_down_to(m, 1 + l);
     }
-    embedding_backward(g->stream, p->embedding, d);
+    if (p->positions) positions_backward(g->stream, p->positions, d);
+    embedding_backward(g->stream, p->embedding, token_scales(m), d);
 }
 
 // Adds to every parameter's gradient that of the last batch's summed loss. The sum, not the mean: sums of
@@ -1235,21 +1339,30 @@ static inline void copy_to_device(void* to, const void* from, size_t bytes, Devi
     }
 }
 
-static inline void copy_to_host(void* to, const void* from, size_t bytes, Device* device) {
-    for (size_t done = 0, n; done < bytes; done += n) {
-        n = std::min<size_t>(bytes - done, device->staging_capacity);
-        char* staged = stage(n, device);
-        GPU(cudaMemcpyAsync(staged, (const char*)from + done, n, cudaMemcpyDeviceToHost, device->stream));
+template <typename To, typename From>
+static inline void download(To* to, const From* from, size_t count, Device* device) {
+    for (size_t done = 0, n; done < count; done += n) {
+        n = std::min<size_t>(count - done, device->staging_capacity / sizeof(From));
+        From* staged = (From*)stage(sizeof(From) * n, device);
+        GPU(cudaMemcpyAsync(staged, from + done, sizeof(From) * n, cudaMemcpyDeviceToHost, device->stream));
         device_wait(device);
-        memcpy((char*)to + done, staged, n);
+        std::copy(staged, staged + n, to + done);
     }
+}
+
+static inline void copy_to_host(void* to, const void* from, size_t bytes, Device* device) {
+    download((char*)to, (const char*)from, bytes, device);
+}
+
+static inline void read_activations(real* to, const floatX* from, int64_t n, Device* device) {
+    download(to, from, (size_t)n, device);
 }
 
 // Fills the batch up to whole rows with one more protein, of <pad> tokens at scale 0. It has no target and no other
 // protein can see it, so its gradients are zero all the way down, and no kernel needs to know about it.
 static inline void batch_fill_up(Batch* b) {
     int T = whole_rows(b->T);
-    for (int t = b->T; t < T; t++) b->tokens[t] = TOKEN_PAD, b->positions[t] = 0, b->scales[t] = 0;
+    for (int t = b->T; t < T; t++) b->tokens[t] = TOKEN_PAD, b->positions[t] = 0, b->scales[t] = 0, b->samples[t] = 0;
     if (T > b->T) b->offsets[++b->proteins] = b->T = T;
 }
 
@@ -1480,9 +1593,9 @@ __global__ static void total_kernel(double* total, const float* partials, int pa
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 14. Embedding, gather and rotary
+// 14. Embeddings, gather, dropout
 
-// The next three kernels move rows, a warp to each.
+// The next five kernels move rows, a warp to each.
 #define ROW_BLOCK dim3(WARP, ROW_WARPS)
 __device__ inline int64_t row_of_warp() { return (int64_t)blockIdx.x * ROW_WARPS + threadIdx.y; }
 
@@ -1494,9 +1607,27 @@ __device__ inline void copy_row(floatX* to, const floatX* from, float scale, int
     }
 }
 
-__global__ static void embedding_forward_kernel(floatX* x, const floatX* E, Batch b, int C) {
+__global__ static void embedding_forward_kernel(floatX* x, const floatX* E, const float* scales, Batch b, int C) {
     int64_t t = row_of_warp();
-    copy_row(x + t * C, E + (int64_t)b.tokens[t] * C, b.scales[t], C);
+    copy_row(x + t * C, E + (int64_t)b.tokens[t] * C, scales ? scales[t] : 1, C);
+}
+
+__global__ static void positions_forward_kernel(floatX* x, const floatX* P, Batch b, int C) {
+    int64_t t = row_of_warp();
+    for (int c = threadIdx.x * 8; c < C; c += WARP * 8) {
+        Pack<8> row = load<8>(x + t * C + c), place = load<8>(P + (int64_t)b.positions[t] * C + c);
+        EACH(i, 8) row[i] += place[i];
+        store(x + t * C + c, row);
+    }
+}
+
+__global__ static void dropout_kernel(floatX* y, const floatX* x, const floatX* residual, Dropout r, Batch b, int C) {
+    int64_t t = row_of_warp();
+    for (int c = threadIdx.x * 8; c < C; c += WARP * 8) {
+        Pack<8> row = load<8>(x + t * C + c), out = load_if(residual != NULL, residual + t * C + c);
+        EACH(i, 8) out[i] += dropout_factor(r, &b, t, c + i) * row[i];
+        store(y + t * C + c, out);
+    }
 }
 
 __global__ static void gather_forward_kernel(floatX* picked, const floatX* x, Batch b, int C) {
@@ -1509,8 +1640,19 @@ __global__ static void gather_backward_kernel(floatX* dx, const floatX* dpicked,
     if (m < b.M) copy_row(dx + (int64_t)b.target_rows[m] * C, dpicked + m * C, 1, C);
 }
 
-static inline void embedding_forward(floatX* x, const Tensor* embedding, Pass d) {
-    embedding_forward_kernel<<<d.T / ROW_WARPS, ROW_BLOCK, 0, d.device->stream>>>(x, embedding->value, *d.batch, d.C);
+static inline void embedding_forward(floatX* x, const Tensor* embedding, const real* scales, Pass d) {
+    embedding_forward_kernel<<<d.T / ROW_WARPS, ROW_BLOCK, 0, d.device->stream>>>(x, embedding->value, scales, *d.batch,
+                                                                                  d.C);
+    LAUNCHED();
+}
+
+static inline void positions_forward(floatX* x, const Tensor* table, Pass d) {
+    positions_forward_kernel<<<d.T / ROW_WARPS, ROW_BLOCK, 0, d.device->stream>>>(x, table->value, *d.batch, d.C);
+    LAUNCHED();
+}
+
+static inline void dropout(floatX* y, const floatX* x, const floatX* residual, Dropout r, Pass d) {
+    dropout_kernel<<<d.T / ROW_WARPS, ROW_BLOCK, 0, d.device->stream>>>(y, x, residual, r, *d.batch, d.C);
     LAUNCHED();
 }
 
@@ -1529,11 +1671,12 @@ static inline void gather_backward(floatX* dx, const floatX* dpicked, Pass d) {
 
 // dE[v] += the sum of scale[t] * dx[t] over the rows t that hold token v. A block works for one v, blockIdx.z. A warp
 // looks at 32 tokens at once, votes on which are its own, and reads only those rows: each row is read once in all.
-__global__ static void embedding_backward_kernel(float* partials, const floatX* dx, Batch b, int T, int C) {
+__global__ static void embedding_backward_kernel(float* partials, const floatX* dx, const float* scales, Batch b, int T,
+                                                 int C) {
     int v = blockIdx.z, c = (blockIdx.x * WARP + threadIdx.x) * 8;
     Pack<8> sum = {};
     for (int first = (blockIdx.y * ROW_WARPS + threadIdx.y) * WARP; first < T; first += gridDim.y * ROW_WARPS * WARP) {
-        float scale_of_lane = b.scales[first + threadIdx.x];
+        float scale_of_lane = scales ? scales[first + threadIdx.x] : 1;
         unsigned mine = __ballot_sync(~0u, b.tokens[first + threadIdx.x] == v && v != TOKEN_PAD);
         for (; mine != 0; mine &= mine - 1) {
             int lane = __ffs((int)mine) - 1;
@@ -1545,11 +1688,34 @@ __global__ static void embedding_backward_kernel(float* partials, const floatX* 
     write_partials(partials + ((int64_t)blockIdx.y * VOCAB + v) * C, sum, C);
 }
 
-static inline void embedding_backward(const floatX* dx, const Tensor* embedding, Pass d) {
+static inline void embedding_backward(const floatX* dx, const Tensor* embedding, const real* scales, Pass d) {
     dim3 grid(blocks_for(d.C, WARP * 8), std::min<int>(d.T / (ROW_WARPS * WARP), EMBEDDING_PARTS), VOCAB);
-    embedding_backward_kernel<<<grid, ROW_BLOCK, 0, d.device->stream>>>(d.device->partials, dx, *d.batch, d.T, d.C);
+    embedding_backward_kernel<<<grid, ROW_BLOCK, 0, d.device->stream>>>(d.device->partials, dx, scales, *d.batch, d.T,
+                                                                        d.C);
     LAUNCHED();
     add_partials(embedding->grad, d.device->partials, (int)grid.y, VOCAB * d.C, d.device);
+}
+
+// dP[i] += the sum of dx over each protein's token i. A warp owns 256 channels of one position, and so needs no second
+// stage: there are many positions, and few proteins to add up.
+__global__ static void positions_backward_kernel(float* dP, const floatX* dx, Batch b, int positions, int C) {
+    int64_t i = row_of_warp();
+    int c = (blockIdx.y * WARP + threadIdx.x) * 8;
+    if (i >= positions || c >= C) return;
+    Pack<8> sum = load<8>(dP + i * C + c);
+#pragma unroll 4
+    for (int protein = 0; protein < b.proteins; protein++) {
+        int64_t t = b.offsets[protein] + i;
+        Pack<8> row = load_if(t < b.offsets[protein + 1], dx + t * C + c);
+        EACH(k, 8) sum[k] += row[k];
+    }
+    store(dP + i * C + c, sum);
+}
+
+static inline void positions_backward(const floatX* dx, const Tensor* table, Pass d) {
+    dim3 grid(blocks_for(table->rows, ROW_WARPS), blocks_for(d.C, WARP * 8));
+    positions_backward_kernel<<<grid, ROW_BLOCK, 0, d.device->stream>>>(table->grad, dx, *d.batch, table->rows, d.C);
+    LAUNCHED();
 }
 
 // A thread owns N of a token's angles (threadIdx.x), and keeps them while it turns every eighth head (threadIdx.y).

@@ -95,6 +95,10 @@ static inline void copy_to_host(void* to, const void* from, size_t bytes, Device
     copy_to_device(to, from, bytes, device);
 }
 
+static inline void read_activations(real* to, const floatX* from, int64_t n, Device* device) {
+    copy_to_host(to, from, sizeof(real) * (size_t)n, device);
+}
+
 static inline void batch_upload(Batch* to, const Batch* from, Device* device) {
     *to = device->batch;
     batch_copy(to, from);

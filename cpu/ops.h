@@ -28,12 +28,24 @@ static inline const char* device_name(Device* device) {
     return device->name;
 }
 
-static inline void embedding_forward(floatX* x, const Tensor* embedding, Pass d) {
-    plain_embedding_forward(x, embedding->value, d.batch->tokens, d.batch->scales, d.T, d.C);
+static inline void embedding_forward(floatX* x, const Tensor* embedding, const real* scales, Pass d) {
+    plain_embedding_forward(x, embedding->value, d.batch->tokens, scales, d.T, d.C);
 }
 
-static inline void embedding_backward(const floatX* dx, const Tensor* embedding, Pass d) {
-    plain_embedding_backward(embedding->grad, dx, d.batch->tokens, d.batch->scales, d.T, d.C);
+static inline void embedding_backward(const floatX* dx, const Tensor* embedding, const real* scales, Pass d) {
+    plain_embedding_backward(embedding->grad, dx, d.batch->tokens, scales, d.T, d.C);
+}
+
+static inline void positions_forward(floatX* x, const Tensor* table, Pass d) {
+    plain_positions_forward(x, table->value, d.batch->positions, d.T, d.C);
+}
+
+static inline void positions_backward(const floatX* dx, const Tensor* table, Pass d) {
+    plain_positions_backward(table->grad, dx, d.batch->positions, d.T, d.C);
+}
+
+static inline void dropout(floatX* y, const floatX* x, const floatX* residual, Dropout r, Pass d) {
+    plain_dropout(y, x, residual, r, d.batch, d.T, d.C);
 }
 
 static inline void layernorm_forward(floatX* y, real* stats, const floatX* x, Layer p, Pass d) {

@@ -19,12 +19,12 @@ static inline void plain_add_scaled(real* y, double a, const real* x, int64_t n)
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Embedding: x[t] = scale[t] * E[token[t]]
+// Embedding: x[t] = scale[t] * E[token[t]]. Without token dropout there are no scales, which is to say that they are 1.
 
 static inline void plain_embedding_forward(real* x, const real* E, const int* tokens, const real* scales, int64_t T,
                                            int64_t C) {
     for (int64_t t = 0; t < T; t++) {
-        for (int64_t c = 0; c < C; c++) x[t * C + c] = scales[t] * E[tokens[t] * C + c];
+        for (int64_t c = 0; c < C; c++) x[t * C + c] = (scales ? scales[t] : 1) * E[tokens[t] * C + c];
     }
 }
 
@@ -32,7 +32,32 @@ static inline void plain_embedding_forward(real* x, const real* E, const int* to
 static inline void plain_embedding_backward(real* dE, const real* dx, const int* tokens, const real* scales, int64_t T,
                                             int64_t C) {
     for (int64_t t = 0; t < T; t++) {
-        if (tokens[t] != TOKEN_PAD) plain_add_scaled(dE + tokens[t] * C, scales[t], dx + t * C, C);
+        if (tokens[t] != TOKEN_PAD) plain_add_scaled(dE + tokens[t] * C, scales ? scales[t] : 1, dx + t * C, C);
+    }
+}
+
+// Learned positions: x[t] += P[position[t]]
+
+static inline void plain_positions_forward(real* x, const real* P, const int* positions, int64_t T, int64_t C) {
+    for (int64_t t = 0; t < T; t++) plain_add_scaled(x + t * C, 1, P + positions[t] * C, C);
+}
+
+// dP[position[t]] += dx[t]
+static inline void plain_positions_backward(real* dP, const real* dx, const int* positions, int64_t T, int64_t C) {
+    for (int64_t t = 0; t < T; t++) plain_add_scaled(dP + positions[t] * C, 1, dx + t * C, C);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Dropout: y = factor * x + residual, where a factor is 0 or 1 / (1 - rate). Since dx = factor * dy, the backward
+// operation is this one again.
+
+static inline void plain_dropout(real* y, const real* x, const real* residual, Dropout r, const Batch* b, int64_t T,
+                                 int64_t C) {
+#pragma omp parallel for
+    for (int64_t t = 0; t < T; t++) {
+        for (int64_t c = 0; c < C; c++) {
+            y[t * C + c] = dropout_factor(r, b, t, (unsigned)c) * x[t * C + c] + (residual ? residual[t * C + c] : 0);
+        }
     }
 }
 

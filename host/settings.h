@@ -140,7 +140,7 @@ static const Flag SETTINGS[] = {
 // clang-format on
 
 static inline Config settings_config(const Settings* s) {
-    Config c = {(int)s->layers, (int)s->width, (int)s->heads, (int)s->ffn, (int)s->max_length};
+    Config c = {(int)s->layers, (int)s->width, (int)s->heads, (int)s->ffn, (int)s->max_length, false, false};
     return c;
 }
 

@@ -34,6 +34,9 @@ static inline double relative_error(const real* actual, const real* expected, in
     return sqrt(difference / fmax(size, floor * floor * (double)n + 1e-300));
 }
 
+#define ESM2_SHAPE(layers, width, heads, ffn, max_length) \
+    { layers, width, heads, ffn, max_length, false, false }
+
 // A model in which every term matters: attention is not flat, biases are not 0, and gains are not 1.
 static inline void create_varied_model(Model* m, Config config, int max_tokens, Keep keep_what) {
     Plan plan = esm2_plan(max_tokens);

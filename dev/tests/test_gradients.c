@@ -15,11 +15,12 @@ static double loss_with(Model* m, int64_t at, double value) {
     return run(m).loss;
 }
 
-TEST(every_gradient_matches_finite_differences) {
-    Config config = {2, 8, 2, 12, 20};
+static void check_every_gradient(Config config, Keep keep_what, double dropout_rate) {
     Model trained, probe;
-    create_varied_model(&trained, config, 40, KEEP_ALL);
+    create_varied_model(&trained, config, 40, keep_what);
     create_varied_model(&probe, config, 40, KEEP_NOTHING);
+    esm2_set_dropout(&trained, dropout_rate, 7);
+    esm2_set_dropout(&probe, dropout_rate, 7);
     double targets = (double)run(&trained).targets, step = 1e-6;
     double *weights = snapshot(&trained, PART_WEIGHTS), *gradients = snapshot(&trained, PART_GRADIENTS);
     for (const Tensor* t = trained.params.tensors; t < trained.params.tensors + trained.params.num_tensors; t++) {
@@ -36,4 +37,15 @@ TEST(every_gradient_matches_finite_differences) {
     }
     esm2_free(&trained);
     esm2_free(&probe);
+}
+
+TEST(every_gradient_matches_finite_differences) {
+    Config config = ESM2_SHAPE(2, 8, 2, 12, 20);
+    check_every_gradient(config, KEEP_ALL, 0);
+}
+
+// With recomputation, which has to draw the same masks a third time.
+TEST(gradients_match_with_learned_positions_and_dropout) {
+    Config config = {2, 8, 2, 12, 20, true, true};
+    check_every_gradient(config, KEEP_INPUTS, 0.3);
 }

@@ -24,7 +24,7 @@ struct Bench {
     Batch host, batch;
     std::vector<void*> allocations;
 
-    Bench(int T, int C, int H, int F, Attention attention = ATTENTION_FUSED) : config{1, C, H, F, 1024} {
+    Bench(int T, int C, int H, int F, Attention attention = ATTENTION_FUSED) : config ESM2_SHAPE(1, C, H, F, 1024) {
         machine_require();
         Plan plan = esm2_plan(T);
         plan.attention = attention;
@@ -39,7 +39,7 @@ struct Bench {
         esm2_batch_free(&host);
     }
 
-    Pass pass(int rows) { return {device, &batch, whole_rows(rows), config.width, config.heads}; }
+    Pass pass(int rows) { return {device, &batch, whole_rows(rows), config.width, config.heads, {}}; }
 
     // Afterwards `host` is the batch as the kernels see it, filled up to whole rows.
     Pass upload(const std::vector<int>& lengths) {
@@ -117,12 +117,14 @@ TEST(embedding_and_gather_match) {
         float *expected = nans(n), *x = normals(n, 1, 2), *dpicked = normals(picked, 1, 3);
         floatX *out = b.output<floatX>(n), *gpu_x = b.input<floatX>(x, n), *gathered = b.output<floatX>(picked);
 
-        embedding_forward(out, &E.tensor, d);
-        plain_embedding_forward(expected, E.value, b.host.tokens, b.host.scales, d.T, C);
-        CHECK_SAME(out, expected, n, ROUNDED);
-        embedding_backward(gpu_x, &E.tensor, d);
-        plain_embedding_backward(E.grad, x, b.host.tokens, b.host.scales, d.T, C);
-        CHECK_GRADIENT(E, EXACT);
+        for (bool scaled : {true, false}) {
+            embedding_forward(out, &E.tensor, scaled ? b.batch.scales : NULL, d);
+            plain_embedding_forward(expected, E.value, b.host.tokens, scaled ? b.host.scales : NULL, d.T, C);
+            CHECK_SAME(out, expected, n, ROUNDED);
+            embedding_backward(gpu_x, &E.tensor, scaled ? b.batch.scales : NULL, d);
+            plain_embedding_backward(E.grad, x, b.host.tokens, scaled ? b.host.scales : NULL, d.T, C);
+            CHECK_GRADIENT(E, EXACT);
+        }
 
         gather_forward(gathered, gpu_x, d);
         float* rows = ARRAY(float, picked);  // those past M are zero
@@ -131,6 +133,30 @@ TEST(embedding_and_gather_match) {
         gather_backward(out, b.input<floatX>(dpicked, picked), d);
         plain_gather_backward(expected, dpicked, b.host.target_rows, b.host.M, d.T, C);
         CHECK_SAME(out, expected, n, 0);
+    }
+}
+
+TEST(positions_and_dropout_match) {
+    for (int C : {8, 520}) {
+        CONTEXT("width %d", C);
+        Bench b(500, C, 1, C);
+        Pass d = b.upload({130, 1, 201, 64, 9, 77});
+        int64_t n = (int64_t)d.T * C;
+        Parameter P(b, 201, C, 1, 1);
+        float *x = normals(n, 1, 2), *residual = normals(n, 1, 3), *expected = nans(n);
+        floatX *gpu_x = b.input<floatX>(x, n), *gpu_residual = b.input<floatX>(residual, n), *y = b.output<floatX>(n);
+
+        positions_backward(gpu_x, &P.tensor, d);
+        plain_positions_backward(P.grad, x, b.host.positions, b.batch.T, C);
+        CHECK_GRADIENT(P, EXACT);
+        for (bool adds : {false, true}) {
+            dropout(y, gpu_x, adds ? gpu_residual : NULL, {0.25f, 5}, d);
+            plain_dropout(expected, x, adds ? residual : NULL, {0.25f, 5}, &b.host, d.T, C);
+            CHECK_SAME(y, expected, n, ROUNDED);
+        }
+        positions_forward(gpu_x, &P.tensor, d);
+        plain_positions_forward(x, P.value, b.host.positions, d.T, C);
+        CHECK_SAME(gpu_x, x, n, ROUNDED);
     }
 }
 
@@ -395,7 +421,8 @@ TEST(uploads_run_ahead_without_overtaking) {
         float *expected = nans(batches * T * C), *large = normals(30001, 1, 2);
         for (int i = 0; i < batches; i++) {
             esm2_batch_clear(&b.host);
-            embedding_forward(x + i * T * C, &E.tensor, b.upload({20 + 19 * i}));
+            Pass d = b.upload({20 + 19 * i});
+            embedding_forward(x + i * T * C, &E.tensor, b.batch.scales, d);
             plain_embedding_forward(expected + i * T * C, E.value, b.host.tokens, b.host.scales, T, C);
         }
         CHECK_SAME(x, expected, batches * T * C, ROUNDED);

@@ -7,7 +7,7 @@
 // How far two ways to the same number may lie apart. In bf16 one different rounding sets off others.
 #define ROUNDING (BF16 ? 1e-2 : 1e-6)
 
-static const Config SMALL = {3, 48, 2, 80, 200};
+static const Config SMALL = ESM2_SHAPE(3, 48, 2, 80, 200);
 
 TEST(vocabulary_is_esm2s) {
     const char* letters = "LAGVSERTIDPKQNFYMHWCXBUZO.-";
@@ -36,7 +36,7 @@ TEST(all_six_sizes_have_the_published_parameter_counts) {
 TEST(impossible_shapes_and_batches_are_refused) {
     Model m;
     Plan plan = esm2_plan(16);
-    Config uneven = {1, 30, 4, 8, 8}, odd = {1, 30, 2, 8, 8}, fine = {1, 16, 2, 8, 8};
+    Config uneven = ESM2_SHAPE(1, 30, 4, 8, 8), odd = ESM2_SHAPE(1, 30, 2, 8, 8), fine = ESM2_SHAPE(1, 16, 2, 8, 8);
     CHECK(!esm2_create(&m, uneven, plan) && !esm2_create(&m, odd, plan) && !esm2_create(&m, esm2_config("9m"), plan));
     Batch batch;
     Sample eight = sample_of_length(8), nine = sample_of_length(9);
@@ -148,6 +148,86 @@ TEST(micro_batches_add_up_to_the_whole_batch) {
     esm2_free(&m);
 }
 
+TEST(dropout_follows_the_sample_and_not_the_cut) {
+    Model m;
+    Summary without, whole, other_seed;
+    Config config = SMALL;
+    config.learned_positions = config.no_token_dropout = true;
+    create_varied_model(&m, config, 300, KEEP_ALL);
+    gradients_of(&m, &without);
+    esm2_set_dropout(&m, 0.1, 2);
+    gradients_of(&m, &other_seed);
+    esm2_set_dropout(&m, 0.1, 1);
+    float* expected = gradients_of(&m, &whole);
+    CHECK(whole.loss != without.loss && whole.loss != other_seed.loss);
+    esm2_clear(&m);
+    run_lengths(&m, LENGTHS + 2, 3);
+    run_lengths(&m, LENGTHS, 2);
+    CHECK_NEAR(relative_error(snapshot(&m, PART_GRADIENTS), expected, m.params.size, 0), 0, ROUNDING);
+    esm2_free(&m);
+}
+
+// Two independent masks drop the same number with probability rate^2. The limits are 5 standard deviations.
+TEST(dropout_keeps_the_mean_and_no_two_masks_are_alike) {
+    enum { LENGTH = 500, WIDTH = 400 };
+    Model m;
+    Batch batch;
+    Sample s = sample_of_length(LENGTH);
+    CHECK(esm2_describe(&m, SMALL, esm2_plan(8)) && esm2_batch_create(&batch, 2 * LENGTH));
+    for (s.number = 0; s.number < 2; s.number++) CHECK(esm2_batch_add(&batch, &s));
+    esm2_set_dropout(&m, 0.1, 1);
+    const BlockParams* blocks = m.params.blocks;
+    Dropout r = dropout_of(BRANCH_ATTENTION, blocks[0].proj, m.dropout);
+    Dropout branch = dropout_of(BRANCH_FEED_FORWARD, blocks[0].down, m.dropout);
+    Dropout layer = dropout_of(BRANCH_ATTENTION, blocks[1].proj, m.dropout);
+    double mean = 0, both[5] = {0}, n = (double)LENGTH * WIDTH;
+    for (int t = 0; t < LENGTH; t++) {
+        for (unsigned c = 0; c < WIDTH; c++) {
+            float own = dropout_factor(r, &batch, t, c);
+            float others[] = {dropout_factor(branch, &batch, t, c), dropout_factor(layer, &batch, t, c),
+                              dropout_factor(r, &batch, t + LENGTH, c), dropout_factor(r, &batch, t + 1, c),
+                              dropout_factor(r, &batch, t, c + 1)};
+            mean += own / n;
+            for (int i = 0; i < COUNT(both); i++) both[i] += (own == 0 && others[i] == 0) / n;
+        }
+    }
+    CHECK_NEAR(mean, 1, 0.004);
+    for (int i = 0; i < COUNT(both); i++) CHECK_NEAR(both[i], 0.01, 0.0012);
+    esm2_batch_free(&batch);
+    esm2_free(&m);
+}
+
+TEST(any_layer_and_the_logits_can_be_read) {
+    Model all, lean;
+    Batch batch;
+    Sample s = sample_of_length(70);
+    create_varied_model(&all, SMALL, 70, KEEP_ALL);
+    create_varied_model(&lean, SMALL, 70, KEEP_NOTHING);
+    CHECK(esm2_batch_create(&batch, 70) && esm2_batch_add(&batch, &s) && esm2_forward(&all, &batch));
+    int64_t n = 70L * SMALL.width;
+    for (int layer = 0; layer <= SMALL.layers; layer++) {
+        float* hidden = nans(n);
+        const floatX* expected = layer < SMALL.layers ? all.acts.blocks[layer].x : all.acts.hidden;
+        CHECK(esm2_encode(&lean, &batch, layer));
+        esm2_read_hidden(hidden, &lean);
+        CHECK(hidden[0] == fetch_one(&all, expected) && hidden[n - 1] == fetch_one(&all, expected + n - 1));
+    }
+    CHECK(!esm2_encode(&lean, &batch, -1) && !esm2_encode(&lean, &batch, SMALL.layers + 1));
+
+    float* logits = nans((int64_t)batch.M * VOCAB);
+    esm2_read_logits(logits, &all);
+    double loss = 0;
+    for (int64_t i = 0; i < batch.M; i++) loss += plain_loss_forward(logits + i * VOCAB, batch.labels + i, 1);
+    CHECK_NEAR(loss / batch.M, esm2_summarize(&all).loss, 1e-5);
+
+    CHECK(esm2_encode(&all, &batch, 1));
+    esm2_backward(&all);  // has no loss to start from
+    CHECK(esm2_summarize(&all).grad_norm == 0);
+    esm2_batch_free(&batch);
+    esm2_free(&all);
+    esm2_free(&lean);
+}
+
 // With zero weights the logits are the decoder's bias. Runs `count` targets with the label `label`.
 static void run_labels(Model* m, int count, Token label) {
     Sample s = sample_of_length(count);
@@ -204,7 +284,7 @@ TEST(no_targets_and_no_proteins_are_harmless) {
 
 TEST(rotary_pairs_halves_and_uses_the_given_frequencies) {
     Model m;
-    Config config = {1, 64, 1, 8, 1024};
+    Config config = ESM2_SHAPE(1, 64, 1, 8, 1024);
     Plan plan = esm2_plan(8);
     plan.keep = KEEP_NOTHING;
     CHECK(esm2_create(&m, config, plan));
@@ -222,7 +302,7 @@ TEST(rotary_pairs_halves_and_uses_the_given_frequencies) {
 
 TEST(initial_weights_follow_the_recipe) {
     Model m;
-    Config config = {8, 128, 4, 256, 16};
+    Config config = ESM2_SHAPE(8, 128, 4, 256, 16);
     Plan plan = esm2_plan(16);
     plan.keep = KEEP_NOTHING;
     CHECK(esm2_create(&m, config, plan));
@@ -248,7 +328,7 @@ TEST(initial_weights_follow_the_recipe) {
 // Ten losses cannot see a wrong decay, so this follows the paper's formulas with a large one.
 TEST(adamw_clips_corrects_and_decays_matrices_only) {
     Model m;
-    Config config = {1, 8, 1, 5, 4};
+    Config config = ESM2_SHAPE(1, 8, 1, 5, 4);
     create_varied_model(&m, config, 4, KEEP_ALL);
     int64_t size = m.params.size;
     double *first = ARRAY(double, size), *second = ARRAY(double, size), lr = 0.1;
