@@ -4,6 +4,7 @@
 
 #include "input.h"
 
+// The depth bounds the stack. The other two bound the heap, to 200 MB: a value costs far more than its two bytes.
 enum { JSON_MAX_BYTES = 16 << 20, JSON_MAX_DEPTH = 64, JSON_MAX_VALUES = 1 << 20 };
 
 typedef enum { JSON_NULL, JSON_BOOL, JSON_NUMBER, JSON_STRING, JSON_ARRAY, JSON_OBJECT } JsonType;
@@ -37,6 +38,11 @@ typedef struct {
 static inline bool json_expected(JsonParser* p, const char* what) {
     return FAIL(p->error, "%s:%d: not valid JSON: expected %s%s", p->name, p->line, what,
                 p->at == p->end ? ", but the text ends" : "");
+}
+
+static inline bool json_over_limit(JsonParser* p, int limit, const char* what) {
+    return FAIL(p->error, "%s:%d: JSON may have %s %s at most; is it the right file?", p->name, p->line,
+                with_commas(limit).s, what);
 }
 
 static inline bool json_eat(JsonParser* p, const char* any_of) {
@@ -87,7 +93,11 @@ static inline uint32_t json_parse_escape(JsonParser* p) {
     const char *written = "\"\\/bfnrt", *meant = "\"\\/\b\f\n\r\t";
     if (json_eat(p, written)) return (uint32_t)meant[strchr(written, p->at[-1]) - written];
     uint32_t code = json_eat(p, "u") ? json_parse_hex(p) : 0;
-    return is_first_half(code) && json_eat_word(p, "\\u") ? join_halves(code, json_parse_hex(p)) : code;
+    JsonParser ahead = *p;
+    uint32_t second = is_first_half(code) && json_eat_word(&ahead, "\\u") ? json_parse_hex(&ahead) : 0;
+    if ((second & 0xfc00) != 0xdc00) return code;  // Python writes a lone half for an odd byte in a path
+    *p = ahead;
+    return join_halves(code, second);
 }
 
 // From after the opening quote.
@@ -115,6 +125,7 @@ static inline bool json_parse_value(Json* value, JsonParser* p, int depth);
 // From after the opening bracket.
 static inline bool json_parse_members(Json* parent, JsonParser* p, int depth) {
     bool object = parent->type == JSON_OBJECT;
+    if (depth > JSON_MAX_DEPTH) return json_over_limit(p, JSON_MAX_DEPTH, "levels");
     if (json_eat_token(p, object ? "}" : "]")) return true;
     Json** link = &parent->first;
     do {
@@ -131,10 +142,7 @@ static inline bool json_parse_members(Json* parent, JsonParser* p, int depth) {
 static inline bool json_parse_value(Json* value, JsonParser* p, int depth) {
     json_eat_all(p, " \t\r\n");
     value->line = p->line;
-    if (depth > JSON_MAX_DEPTH || ++p->values > JSON_MAX_VALUES) {
-        return FAIL(p->error, "%s:%d: JSON may have %d levels and %d values at most", p->name, p->line, JSON_MAX_DEPTH,
-                    JSON_MAX_VALUES);
-    }
+    if (++p->values > JSON_MAX_VALUES) return json_over_limit(p, JSON_MAX_VALUES, "values");
     const char* start = p->at;
     if (json_eat(p, "{[")) {
         value->type = *start == '{' ? JSON_OBJECT : JSON_ARRAY;
@@ -154,14 +162,20 @@ static inline bool json_parse_value(Json* value, JsonParser* p, int depth) {
     return true;
 }
 
-// All our JSON is one object. NULL on failure; `name` is for the message.
-static inline Json* json_parse(const char* text, size_t length, const char* name, Error* error) {
+// All our JSON is one object. On failure, `root` keeps the members so far, the last of them perhaps unfinished.
+static inline bool json_parse_into(Json* root, const char* text, size_t length, const char* name, Error* error) {
     JsonParser p = {name, text, text + length, 1, 0, error};
-    Json* root = NEW(Json, 1);
     root->type = JSON_OBJECT;
-    bool parsed = json_eat_token(&p, "{") ? json_parse_members(root, &p, 1) : json_expected(&p, "'{'");
+    if (!json_eat_token(&p, "{")) return json_expected(&p, "'{'");
+    if (!json_parse_members(root, &p, 1)) return false;
     json_eat_all(&p, " \t\r\n");
-    if (parsed && (p.at == p.end || json_expected(&p, "nothing after the closing '}'"))) return root;
+    return p.at == p.end || json_expected(&p, "nothing after the closing '}'");
+}
+
+// NULL on failure; `name` is for the message.
+static inline Json* json_parse(const char* text, size_t length, const char* name, Error* error) {
+    Json* root = NEW(Json, 1);
+    if (json_parse_into(root, text, length, name, error)) return root;
     json_free(root);
     return NULL;
 }
@@ -174,11 +188,20 @@ static inline Json* json_read(const char* path, Error* error) {
 }
 
 // The getters take NULL, so they can be chained, and give `fallback` unless the value has the right type.
+// Of members with the same key the last counts, as in Python: we must read a config.json as transformers does.
 static inline const Json* json_get(const Json* object, const char* key) {
+    const Json* found = NULL;
     for (const Json* m = object && object->type == JSON_OBJECT ? object->first : NULL; m; m = m->next) {
-        if (m->key && strcmp(m->key, key) == 0) return m;
+        if (m->key && strcmp(m->key, key) == 0) found = m;
     }
-    return NULL;
+    return found;
+}
+
+// Of an array or an object.
+static inline int json_length(const Json* value) {
+    int length = 0;
+    for (const Json* m = value ? value->first : NULL; m; m = m->next) length++;
+    return length;
 }
 
 static inline const char* json_string(const Json* value, const char* fallback) {

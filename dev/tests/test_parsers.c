@@ -56,6 +56,7 @@ TEST(json_refuses_what_is_not_json) {
                                       "{\"a\":1.}",
                                       "{\"a\":NaN}",
                                       "{\"a\":\"\\x\"}",
+                                      "{\"a\":\"\\ud83e\\u\"}",
                                       "{\"a\":\"\n\"}",
                                       "{} {}",
                                       "{\"a\":[1 2]}"};
@@ -66,6 +67,45 @@ TEST(json_refuses_what_is_not_json) {
     char* deep = (char*)memset(ARRAY(char, 1000000), '[', 1000000);
     deep[0] = '{', deep[1] = deep[2] = '"', deep[3] = ':';
     CHECK(!parse(deep, 1000000, &error) && strstr(error.message, "64 levels"));
+}
+
+TEST(json_reads_oddities_as_python_does) {
+    static const char text[] = "{\"a\": 1, \"half\": \"\\ud83e\\u0041\", \"a\": 2}";
+    Error error;
+    Json* root = parse(text, strlen(text), &error);
+    CHECK(json_integer(json_get(root, "a"), 0) == 2);
+    CHECK(strcmp(json_string(json_get(root, "half"), ""), "\xed\xa0\xbe\x41") == 0);
+    json_free(root);
+}
+
+static void repeat(Text* text, const char* s, int times) {
+    for (int i = 0; i < times; i++) text_append(text, s, strlen(s));
+}
+
+// Whether a file with an array of `values` numbers, inside `levels` brackets and padded to `bytes`, is read.
+static bool json_fits(int levels, int values, size_t bytes, Error* error) {
+    Text text = {NULL, 0, 0};
+    text_printf(&text, "{\"a\":");
+    repeat(&text, "[", levels - 1), repeat(&text, "0,", values - 1), repeat(&text, "0", values > 0);
+    repeat(&text, "]", levels - 1), repeat(&text, "}", 1);
+    if (bytes) text_printf(&text, "%*s", (int)(bytes - text.length), "");
+    put("input", text.data, text.length);
+    error->set = false;
+    Json* root = json_read("input", error);
+    json_free(root), free(text.data);
+    return !error->set;
+}
+
+TEST(json_limits_are_exact) {
+    Error error;
+    for (int values = 0; values < 2; values++) {
+        CHECK(json_fits(64, values, 0, &error));
+        CHECK(!json_fits(65, values, 0, &error) && strstr(error.message, "64 levels"));
+    }
+    CHECK(json_fits(2, (1 << 20) - 1, 0, &error));  // the array is a value too
+    CHECK(!json_fits(2, 1 << 20, 0, &error) && strstr(error.message, "1,048,576 values"));
+    CHECK(json_fits(2, 0, 16 << 20, &error));
+    CHECK(!json_fits(2, 0, (16 << 20) + 1, &error) && strstr(error.message, "too large"));
 }
 
 TEST(json_survives_mutation) {
@@ -142,6 +182,58 @@ TEST(safetensors_reads_each_type_and_survives_mutation) {
         int count = read_all(values, 16, &error);
         CHECK(error.set ? starts_with(error.message, "input:") : count <= 16);
     }
+}
+
+// Opens a file with these members in its header and so many bytes after it. Returns the refusal, or "".
+static const char* refusal(const char* members, int data_bytes) {
+    static Error error;
+    Text file = {NULL, 0, 0};
+    uint64_t length = strlen(members) + 2;
+    text_append(&file, &length, sizeof length);
+    text_printf(&file, "{%s}%*s", members, data_bytes, "");
+    put("input", file.data, file.length);
+    free(file.data);
+    Safetensors st;
+    error.set = false;
+    bool opened = safetensors_open(&st, path_printf("input"), &error);
+    safetensors_close(&st);
+    CHECK(opened != error.set);
+    return opened ? "" : error.message;
+}
+
+#define ENTRY(name, shape, offsets) \
+    "\"" name "\":{\"dtype\":\"U8\",\"shape\":[" shape "],\"data_offsets\":[" offsets "]}"
+
+TEST(safetensors_wants_each_name_and_byte_once) {
+    CHECK(!*refusal("", 0));
+    CHECK(!*refusal(ENTRY("b", "2", "1,3") "," ENTRY("empty", "0", "1,1") "," ENTRY("a", "1", "0,1"), 3));
+    CHECK(strstr(refusal(ENTRY("a", "1", "0,1") "," ENTRY("b", "1", "1,2") "," ENTRY("a", "1", "2,3"), 3), "a twice"));
+    CHECK(strstr(refusal(ENTRY("a", "2", "0,2") "," ENTRY("b", "2", "1,3"), 3), "b does not start where"));
+    CHECK(strstr(refusal(ENTRY("a", "1", "0,1") "," ENTRY("b", "1", "2,3"), 3), "b does not start where"));
+    CHECK(strstr(refusal(ENTRY("a", "2", "0,2"), 3), "header accounts for"));
+    CHECK(strstr(refusal(ENTRY("a", "2", "0,2"), 1), "cut short"));
+    CHECK(strstr(refusal(ENTRY("a", "2", "0,2,2"), 2), "a is damaged"));
+    CHECK(strstr(refusal(ENTRY("a", "4294967296,4294967296", "0,0"), 0), "a is damaged"));
+}
+
+TEST(safetensors_limits_are_exact) {
+    CHECK(!*refusal(ENTRY("a", "1,1,1,1,1,1,1,1", "0,1"), 1));
+    CHECK(strstr(refusal(ENTRY("a", "1,1,1,1,1,1,1,1,1", "0,1"), 1), "8 dimensions"));
+    CHECK(!*refusal(path_printf(ENTRY("%512s", "", "0,1"), "a").s, 1));
+    CHECK(strstr(refusal(path_printf(ENTRY("%513s", "", "0,1"), "a").s, 1), "512 bytes"));
+
+    Text members = {NULL, 0, 0};
+    text_printf(&members, "\"__metadata__\":{}");
+    for (int i = 0; i < 1 << 16; i++) text_printf(&members, "," ENTRY("%d", "0,1,1,1,1,1,1,1", "0,0"), i);
+    size_t length = members.length;
+    text_printf(&members, "%*s", (int)((16 << 20) - 2 - length), "");
+    CHECK(!*refusal(members.data, 0));
+    text_printf(&members, " ");
+    CHECK(strstr(refusal(members.data, 0), "16 MiB"));
+    members.length = length;
+    text_printf(&members, "," ENTRY("last", "0", "0,0"));
+    CHECK(strstr(refusal(members.data, 0), "65,536 tensors"));
+    free(members.data);
 }
 
 TEST(numbers_read_well) {
