@@ -539,12 +539,13 @@ typedef struct {
     Keep keep;
     Attention attention;
     Team team;
-    bool sharded;  // each rank keeps only its shard of the fp32 weights and the moments: section 10
+    bool sharded;       // each rank keeps only its shard of the fp32 weights and the moments: section 10
+    bool rounded_only;  // with KEEP_NOTHING in bf16: a third of the memory, but esm2_read cannot give the weights back
 } Plan;
 
 // The fastest, for a device that is alone.
 static inline Plan esm2_plan(int max_tokens) {
-    Plan plan = {max_tokens, KEEP_ALL, ATTENTION_FUSED, {0, 0, NULL}, false};
+    Plan plan = {max_tokens, KEEP_ALL, ATTENTION_FUSED, {0, 0, NULL}, false, false};
     return plan;
 }
 
@@ -716,6 +717,17 @@ static inline void acts_lay_out(Acts* acts, Arena* arena, Config c, Plan plan) {
     acts->logits = TAKE(arena, real, T, VOCAB_PADDED);
 }
 
+// With plan.rounded_only, fp32 weights only pass through on their way to being rounded, a bucket at a time.
+static inline int64_t numbers_held(const Model* m, int part) {
+    const Params* p = &m->params;
+    if (part == PART_GRADIENTS) return p->size;
+    int64_t largest = 0;
+    for (const int64_t* start = p->bucket_starts; start < p->bucket_starts + p->buckets; start++) {
+        if (start[1] - start[0] > largest) largest = start[1] - start[0];
+    }
+    return (m->plan.rounded_only ? largest : p->size) / p->shards;
+}
+
 static inline void model_lay_out(Model* m) {
     Arena* arena = &m->memory;
     Config c = m->config;
@@ -723,7 +735,7 @@ static inline void model_lay_out(Model* m) {
     bool training = m->plan.keep != KEEP_NOTHING;
     arena->size = 0;
     for (int part = 0; part < (training ? (int)PARTS : 1); part++) {
-        m->parts[part] = TAKE(arena, real, m->params.size / (part == PART_GRADIENTS ? 1 : m->params.shards), 1);
+        m->parts[part] = TAKE(arena, real, numbers_held(m, part), 1);
     }
     // An update is often too small to move a bf16 number. So it goes to the fp32 weights, and they are rounded anew.
     bool apart = BF16 || m->params.shards > 1;
@@ -783,6 +795,7 @@ static inline bool esm2_describe(Model* m, Config config, Plan plan) {
     memset(m, 0, sizeof *m);
     m->config = config;
     if (plan.team.ranks < 1) plan.team.ranks = 1;
+    if (!BF16 || plan.keep != KEEP_NOTHING) plan.rounded_only = false;
     m->plan = plan;
     if (esm2_config_problem(config) || plan.max_tokens < 1) return false;
     if (!params_describe(&m->params, config, plan.team.ranks, plan.sharded)) return false;
@@ -830,7 +843,8 @@ static inline Span held_in_bucket(const Model* m, int bucket, int64_t offset, in
     int64_t shard = starts[0] + m->plan.team.rank % shards * size;
     int64_t first = offset > shard ? offset : shard,
             end = offset + count < shard + size ? offset + count : shard + size;
-    Span span = {first, end > first ? end - first : 0, starts[0] / shards + first - shard};
+    int64_t before = m->plan.rounded_only ? 0 : starts[0] / shards;
+    Span span = {first, end > first ? end - first : 0, before + first - shard};
     return span;
 }
 

@@ -145,8 +145,9 @@ static inline Config settings_config(const Settings* s) {
 }
 
 static inline Plan settings_plan(const Settings* s, Team team) {
-    Plan plan = {(int)s->micro_batch_tokens, s->recompute ? KEEP_INPUTS : KEEP_ALL, (Attention)s->attention, team,
-                 s->zero_stage == 1};
+    Plan plan = {(int)s->micro_batch_tokens, s->recompute ? KEEP_INPUTS : KEEP_ALL,
+                 (Attention)s->attention,    team,
+                 s->zero_stage == 1,         false};
     return plan;
 }
 

@@ -131,6 +131,23 @@ TEST(keeping_less_changes_memory_and_nothing_else) {
     for (int i = 0; i < 3; i++) esm2_free(&m[i]);
 }
 
+TEST(rounded_weights_alone_give_the_same_loss) {
+    Model both, rounded;
+    Summary expected, actual;
+    Plan plan = esm2_plan(300);
+    plan.keep = KEEP_NOTHING, plan.rounded_only = true;
+    create_varied_model(&both, SMALL, 300, KEEP_NOTHING);
+    CHECK(esm2_create(&rounded, SMALL, plan));
+    esm2_write(&rounded, PART_WEIGHTS, 0, snapshot(&both, PART_WEIGHTS), both.params.size);
+    gradients_of(&both, &expected), gradients_of(&rounded, &actual);
+    CHECK(actual.loss == expected.loss);
+    esm2_free(&both);
+    esm2_free(&rounded);
+    CHECK(esm2_describe(&rounded, esm2_config("15b"), plan));
+    CHECK_NEAR((double)rounded.memory.size / (double)rounded.params.count, BF16 ? 2.1 : 4, 0.02);
+    esm2_free(&rounded);
+}
+
 TEST(micro_batches_add_up_to_the_whole_batch) {
     Model m;
     Summary whole;
