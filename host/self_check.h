@@ -1,7 +1,7 @@
 // Before weeks are spent on a GPU, a second goes to checking it: each kind of matrix product against the host's
 // arithmetic, and fused attention against plain, in the model's own buffers and at its own sizes.
 //
-// It writes over weights, so it comes before they are set.
+// It writes over weights, so it comes before they are set. A model that only runs forward has only that checked.
 #ifndef HOST_SELF_CHECK_H
 #define HOST_SELF_CHECK_H
 
@@ -32,6 +32,8 @@ static inline Known fill_known(const Number* x, int64_t count, double scale, uin
     LAUNCHED();
     return known;
 }
+
+static inline bool runs_backward(const Model* m) { return m->plan.keep != KEEP_NOTHING; }
 
 struct Discrepancy {
     double difference = 0, size = 0;
@@ -83,6 +85,7 @@ static inline void check_layer(Model* m, Layer p, floatX* x, floatX* y, floatX* 
         linear_forward(y, x, p, residual, d);
         check_entries(y, T, out, output, p, "output", device);
     }
+    if (!runs_backward(m)) return;
 
     Known dY = fill_known(y, T * out, 1, 5, device), dW = fill_known(p.weight->grad, out * in, sqrt(T), 6, device);
     (decoder ? decoder_backward : linear_backward)(dx, y, x, p, d);
@@ -122,20 +125,22 @@ static inline void check_attention(Model* m) {
     Pass d = pass_over(m, m->batch.T);
     int64_t n = (int64_t)d.T * d.C;
     fill_known(a->qkv, 3 * n, 2, 7, device);
-    fill_known(m->grads.narrow, n, 1, 8, device);
+    if (runs_backward(m)) fill_known(m->grads.narrow, n, 1, 8, device);
     floatX* results[2];  // y, then dqkv
     for (Attention kind : {ATTENTION_PLAIN, ATTENTION_FUSED}) {
         device->attention = kind;
-        fill_known(a->heads, n, 1, 9, device),
-            fill_known(m->grads.wide, 3 * n, 1, 9, device);  // not the other's results
-        attention_forward(a->heads, a->logsumexp, a->qkv, d);
-        attention_backward(m->grads.wide, m->grads.narrow, a->heads, a->logsumexp, a->qkv, d);
         results[kind] = NEW(floatX, 4 * n);
+        fill_known(a->heads, n, 1, 9, device);  // not the other's results
+        attention_forward(a->heads, a->logsumexp, a->qkv, d);
         copy_to_host(results[kind], a->heads, sizeof(floatX) * n, device);
+        if (!runs_backward(m)) continue;
+        fill_known(m->grads.wide, 3 * n, 1, 9, device);
+        attention_backward(m->grads.wide, m->grads.narrow, a->heads, a->logsumexp, a->qkv, d);
         copy_to_host(results[kind] + n, m->grads.wide, sizeof(floatX) * 3 * n, device);
     }
-    check_attention_agrees(results[ATTENTION_FUSED], results[ATTENTION_PLAIN], n, "output", device);
-    check_attention_agrees(results[ATTENTION_FUSED] + n, results[ATTENTION_PLAIN] + n, 3 * n, "gradient", device);
+    const floatX *fused = results[ATTENTION_FUSED], *plain = results[ATTENTION_PLAIN];
+    check_attention_agrees(fused, plain, n, "output", device);
+    if (runs_backward(m)) check_attention_agrees(fused + n, plain + n, 3 * n, "gradient", device);
     free(results[0]), free(results[1]);
     esm2_batch_clear(&m->batch);
 }
