@@ -28,6 +28,7 @@ static void expect_work(const Run* run, const char* what, int64_t step) {
 static double accumulate(Run* run, const Step* data) {
     Model* model = &run->model;
     double flops = 0;
+    esm2_set_dropout(model, run->settings.hidden_dropout, (uint64_t)run->settings.seed);
     esm2_clear(model);
     for (int i = 0; i < data->micro_batches; i++) {
         step_pack(&run->batch, data, i);
@@ -118,6 +119,7 @@ static Summary validation_summary(Run* run) {
     int64_t proteins = validation_proteins(run, &run->settings);
     Loader loader;
     loader_open(&loader, loader_plan(run, SPLIT_VALID, VALIDATION_SEED, 0, proteins));
+    esm2_set_dropout(&run->model, 0, 0);
     esm2_clear(&run->model);
     for (const Step* data; (data = loader_next(&loader)) != NULL;) {
         for (int i = 0; i < data->micro_batches; i++) {
@@ -132,25 +134,38 @@ static Summary validation_summary(Run* run) {
     return esm2_summarize(&run->model);
 }
 
+// Before the first step there is no checkpoint that could be the best.
 static void validate(Run* run) {
     RunState* state = &run->state;
+    const Settings* s = &run->settings;
+    if (validation_proteins(run, s) == 0) return;
     double started = seconds_now();
     Summary summary = validation_summary(run);
     timing_note(&run->timing.validation, started);
+    if (!isfinite(summary.loss) && state->step == 0)
+        DIE("%s has a validation loss of %g; start from other weights", s->init_from.s, summary.loss);
     if (!isfinite(summary.loss)) {
         DIE("step %" PRId64 ": the validation loss is %g; %s is as it was at its last save; lower --lr", state->step,
-            summary.loss, run->settings.result_dir.s);
+            summary.loss, s->result_dir.s);
     }
     if (summary.targets == 0) {
-        note("warning: nothing to validate on; make the shards with a larger --valid-fraction");
+        note(NOTHING_TO_VALIDATE_ON);
         return;
     }
-    if (state->best_step == 0 || summary.loss < state->best_loss) {
-        state->best_step = state->step;
-        state->best_loss = summary.loss;
-    }
+    bool best = state->step > 0 && (state->best_step == 0 || summary.loss < state->best_loss);
+    if (best) state->best_step = state->step, state->best_loss = summary.loss;
+    if (state->step == 0) state->start_loss = summary.loss;
     metrics_log_validation(&run->metrics, state->step, summary.loss);
-    progress_validation(&run->progress, state->step, summary.loss, state->best_step == state->step);
+    progress_validation(&run->progress, state->step, summary.loss, best);
+}
+
+static void report_gain(const Run* run) {
+    const RunState* state = &run->state;
+    if (state->start_loss == 0 || state->best_step == 0) return;
+    note("validation loss %.4f at the start, and %.4f at best, in step %" PRId64, state->start_loss, state->best_loss,
+         state->best_step);
+    if (state->best_loss < state->start_loss) return;
+    note("warning: no checkpoint is better than %s; keep to that, or try a lower --lr", run->settings.init_from.s);
 }
 
 static void save(Run* run) {
@@ -175,7 +190,8 @@ static int train(Run* run) {
     int64_t first = run->state.step * s->batch_size, end = s->steps * s->batch_size;
     loader_open(&loader, loader_plan(run, SPLIT_TRAIN, (uint64_t)s->seed, first, end));
     run->progress = progress_start(run->state.step, s->steps);
-    double saved_at = seconds_now();
+    if (run->state.step == 0 && s->init_from.s[0]) PHASE("validation", validate(run));
+    double saved_at = run->progress.started = seconds_now();
     for (bool saved = true; run->state.step < s->steps;) {
         Phrase stop = reason_to_stop(&run->timing, validates(s, run->state.step + 1));
         if (stop.s[0]) {
@@ -194,6 +210,7 @@ static int train(Run* run) {
         if (saved) PHASE("checkpoint", save(run)), saved_at = seconds_now();
     }
     loader_close(&loader);
+    if (run->state.step == s->steps) report_gain(run);
     if (run->state.step > 0) printf("%s\n", step_folder(s->result_dir.s, run->state.step).s);
     return run->state.step < s->steps ? (int)EXIT_RESUMABLE : 0;
 }

@@ -27,6 +27,7 @@ typedef struct {
     int64_t updates;    // applied, which is what Adam counts
     int64_t best_step;  // 0 before the first validation
     double best_loss;
+    double start_loss;     // on validation, of the weights that the run started from; 0 if unknown
     uint64_t fingerprint;  // of the shards
     int64_t resumed_from;  // the last --resume-from that was carried out, or 0
     Guard guard;
@@ -44,6 +45,7 @@ static inline Text checkpoint_state_json(const RunState* state, const Settings* 
                 CHECKPOINT_VERSION, state->step, state->updates, state->best_step, exactly(state->best_loss).s,
                 state->fingerprint, state->resumed_from);
     guard_to_json(&text, &state->guard);
+    if (state->start_loss > 0) text_printf(&text, ",\n\"start_val_loss\": %s", exactly(state->start_loss).s);
     text_printf(&text, ",\n\"settings\": %s}\n", run.data);
     free(run.data);
     return text;
@@ -55,6 +57,12 @@ static inline int64_t checkpoint_write_part(SharedFile* file, int64_t at, const 
     const int64_t size = sizeof(float);
     float* buffer = NEW(float, COPY_FLOATS);
     for (const HfTensor* t = list; t->name[0]; at += size * t->count, t++) {
+        int64_t unused = hf_unused_count(t);
+        if (unused > 0 && world.rank == 0) {  // the checksum has to see these zeros
+            memset(buffer, 0, (size_t)(size * unused));
+            shared_write(file, at, buffer, size * unused);
+        }
+        at += size * unused;
         Span own = hf_own_share(m, t);
         for (int64_t done = 0; done < own.count; done += COPY_FLOATS) {
             int64_t count = copy_count(done, own.count);
@@ -68,7 +76,7 @@ static inline int64_t checkpoint_write_part(SharedFile* file, int64_t at, const 
 
 static inline void checkpoint_declare_part(SafetensorsHeader* header, const HfTensor* list, const char* prefix) {
     for (const HfTensor* t = list; t->name[0]; t++) {
-        safetensors_declare(header, path_printf("%s%s", prefix, t->name).s, t->rows, t->columns);
+        safetensors_declare(header, path_printf("%s%s", prefix, t->name).s, t->first_row + t->rows, t->columns);
     }
 }
 
@@ -85,16 +93,16 @@ static inline int64_t checkpoint_open_file(SharedFile* file, Path path, Text tex
 static inline void checkpoint_write_weights(SharedFile* file, Path path, const Model* m, const HfTensor* list,
                                             Error* error) {
     int64_t pairs = esm2_head_size(m->config) / 2, bytes = pairs * (int64_t)sizeof(float);
+    int copies = m->config.learned_positions ? 0 : m->config.layers;
     SafetensorsHeader header = {{NULL, 0, 0}, 0};
     checkpoint_declare_part(&header, list, "");
-    for (int l = 0; l < m->config.layers; l++) {
+    for (int l = 0; l < copies; l++) {
         safetensors_declare(&header, path_printf("esm.encoder.layer.%d.attention.self." HF_FREQUENCIES, l).s, pairs, 0);
     }
     Text text = safetensors_finish_header(&header);
     int64_t at = checkpoint_open_file(file, path, text, header.bytes, error);
     at = checkpoint_write_part(file, at, m, PART_WEIGHTS, list);
-    for (int l = 0; l < m->config.layers && world.rank == 0; l++)
-        shared_write(file, at + l * bytes, m->frequencies, bytes);
+    for (int l = 0; l < copies && world.rank == 0; l++) shared_write(file, at + l * bytes, m->frequencies, bytes);
 }
 
 static inline void checkpoint_write_moments(SharedFile* file, Path path, const Model* m, const HfTensor* list,
@@ -121,7 +129,8 @@ static inline void checkpoint_write(const char* folder, const Model* m, const Ru
         } else if (i == FILE_OPTIMIZER) {
             checkpoint_write_moments(&file, path, m, list, error);
         } else {
-            Text text = i == FILE_CONFIG ? hf_config_json(m->config) : checkpoint_state_json(state, settings);
+            Text text = i == FILE_CONFIG ? hf_config_json(m->config, settings->hidden_dropout)
+                                         : checkpoint_state_json(state, settings);
             checkpoint_open_file(&file, path, text, 0, error);
         }
         shared_close(&file);
@@ -131,7 +140,7 @@ static inline void checkpoint_write(const char* folder, const Model* m, const Ru
     text_printf(&checksums, "\n}\n");
     if (world.rank == 0) {
         write_file(path_in(folder, CHECKPOINT_CHECKSUMS), checksums.data, error);
-        hf_write_tokenizer(folder, error);
+        hf_write_tokenizer(folder, m->config, error);
         sync_folder(folder, error);
     }
     world_agree(error);
@@ -161,6 +170,7 @@ static inline void checkpoint_parse_state(RunState* state, Settings* settings, c
     state->updates = json_integer(json_get(root, "updates"), -1);
     state->best_step = json_integer(json_get(root, "best_step"), -1);
     state->best_loss = json_number(json_get(root, "best_val_loss"), 0);
+    state->start_loss = json_number(json_get(root, "start_val_loss"), 0);
     state->fingerprint = strtoull(json_string(json_get(root, "data_fingerprint"), ""), NULL, 16);
     state->resumed_from = json_integer(json_get(root, "resumed_from"), 0);
     guard_from_json(&state->guard, json_get(root, "guard"));
@@ -191,15 +201,16 @@ static inline bool checkpoint_inspect(RunState* state, Settings* settings, const
 // Loads the weights and moments of a checkpoint that has passed checkpoint_inspect.
 static inline bool checkpoint_load(Model* m, const RunState* state, const char* folder, Error* error) {
     if (!hf_read_weights(m, NULL, folder, error)) return false;
-    Safetensors st;
+    HfModel model = {m->config, 0, 0, false, false};
+    HfFiles moments = {path_in(folder, CHECKPOINT_OPTIMIZER), NULL, 0, 0};
     HfTensor* list = hf_tensors(&m->params);
-    safetensors_open(&st, path_in(folder, CHECKPOINT_OPTIMIZER), error);
+    hf_files_add(&moments, moments.path, error);
     for (int part = PART_MOMENT1; part <= PART_MOMENT2; part++) {
         for (const HfTensor* t = list; t->name[0] && !error->set; t++) {
-            hf_read_tensor(m, (Part)part, t, &st, moment_prefix(part), error);
+            hf_read_tensor(m, (Part)part, t, &moments, &model, moment_prefix(part), error);
         }
     }
-    safetensors_close(&st);
+    hf_files_close(&moments);
     free(list);
     m->updates = state->updates;
     return !error->set;

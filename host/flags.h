@@ -22,6 +22,7 @@ typedef enum {
 // What happens if a setting differs when a run is resumed.
 typedef enum {
     KIND_COMMAND,     // not a setting: it is not saved, and a config cannot hold it
+    KIND_SHORTHAND,   // another way to give a setting: a config can hold it, but only that setting is saved
     KIND_IDENTITY,    // refused, because it would be a different run
     KIND_ADJUSTABLE,  // logged
     KIND_MACHINE      // chosen anew at each start
@@ -264,7 +265,7 @@ static inline bool flags_from_json(Flags* flags, const Json* object, const char*
 // Appends each setting as a member of an object that already has one.
 static inline void flags_to_json(Text* text, const Flag* table, const void* values) {
     for (const Flag* flag = table; flag->names; flag++) {
-        if (flag->kind == KIND_COMMAND) continue;
+        if (flag->kind == KIND_COMMAND || flag->kind == KIND_SHORTHAND) continue;
         Path shown = flag_show(flag, values);
         text_printf(text, ",\n  \"%s\": ", swap_character(flag_name(flag), '-', '_').s);
         if (flag->type == FLAG_INTEGER || flag->type == FLAG_REAL || !shown.s[0]) {

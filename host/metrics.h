@@ -55,7 +55,7 @@ static inline void metrics_open(Metrics* m, const char* results, int64_t step, E
         fseeko(m->stream, 0, SEEK_END) != 0) {
         write_failed(error, m->path.s);
     }
-    events_open(&m->events, results, step + 1, error);
+    events_open(&m->events, results, step > 0 ? step + 1 : 0, error);  // step 0 can have a validation
 }
 
 static inline void metrics_check(const Metrics* m, bool succeeded) {

@@ -12,6 +12,9 @@
 #include "watchdog.h"
 
 enum { SMALL_SHARDS_BYTES = 64 << 20 };  // a set that can be checked whole in a moment
+enum { FEW_TO_VALIDATE_ON = 30 };        // proteins
+#define NOTHING_TO_VALIDATE_ON "warning: nothing to validate on; make the shards with a larger --valid-fraction"
+#define EMPTY_SPLIT "%s: the training split is empty; remake it"
 
 typedef struct {
     Settings settings;
@@ -30,6 +33,23 @@ static inline int64_t validation_proteins(const Run* run, const Settings* s) {
     return all < s->max_val_proteins ? all : s->max_val_proteins;
 }
 
+// Some settings depend on the size of the data. A look at a run can do without, unless it asks for so many epochs.
+static inline void run_fit_data(const Flags* flags, bool first_start, bool for_real) {
+    const Settings* s = (const Settings*)flags->values;
+    if (s->epochs == 0 && !settings_fit_batch(flags, first_start)) return;
+    Shards shards;
+    Error error = NO_ERROR;
+    int64_t proteins = shards_open(&shards, s->data.s, &error) ? shards.splits[SPLIT_TRAIN].clusters : 0;
+    shards_close(&shards);
+    if (proteins == 0) error_set(&error, EMPTY_SPLIT, s->data.s);
+    if (for_real || flag_given(flags, &s->epochs)) world_die_on(&error);
+    if (error.set) {
+        note("warning: these settings are not yet fitted to the data: %s", error.message);
+    } else {
+        settings_fit_data(flags, first_start, proteins);
+    }
+}
+
 // Finds where the run stands, and completes the settings from there. --resume-from acts once: a requeued job repeats
 // its command, and must not go back again each time.
 static inline void run_find_place(Run* run, const Flags* flags) {
@@ -42,7 +62,9 @@ static inline void run_find_place(Run* run, const Flags* flags) {
     if (s->resume_from > 0 && carried_out)
         note("this run has already gone back to step %" PRId64 " with these settings", s->resume_from);
     run->state = r->state;
-    settings_resolve(flags, run->state.step > 0 ? &r->settings : NULL);
+    bool first_start = settings_resolve(flags, run->state.step > 0 ? &r->settings : NULL);
+    run_fit_data(flags, first_start, for_real);
+    settings_fit_schedule(flags, first_start);
 }
 
 static inline void run_lock(const Run* run) {
@@ -62,7 +84,7 @@ static inline void run_open_data(Run* run) {
     int other = world_first_to_differ(run->shards.fingerprint);
     if (other >= 0)
         DIE("%s holds other shards for rank %d than for rank 0; copy one set to every node", s->data.s, other);
-    if (run->shards.splits[SPLIT_TRAIN].clusters == 0) DIE("%s: the training split is empty; remake it", s->data.s);
+    if (run->shards.splits[SPLIT_TRAIN].clusters == 0) DIE(EMPTY_SPLIT, s->data.s);
     if (run->state.step > 0 && run->state.fingerprint != run->shards.fingerprint) {
         DIE_USAGE("--data %s has the fingerprint %s, but the run in %s has %s; give its shards, or a new --result-dir",
                   s->data.s, fingerprint_text(run->shards.fingerprint).s, s->result_dir.s,
@@ -137,6 +159,7 @@ static inline void run_open_results(Run* run) {
     note("resuming from %s", step_folder(results, run->state.step).s);
     settings_log_changes(s, &run->resume.settings);
     bool comparable = validation_proteins(run, s) == validation_proteins(run, &run->resume.settings);
+    if (!comparable) run->state.start_loss = 0;
     if (comparable || run->state.best_step == 0) return;
     note("warning: validating on other proteins, so `best` starts afresh; to keep %s, give it another name",
          step_folder(results, run->state.best_step).s);
@@ -159,6 +182,26 @@ static inline void run_print_overview(const Run* run) {
                   as_bytes((double)run->model.memory.size).s, with_commas(s->micro_batch_tokens).s);
 }
 
+// What is allowed, but seldom meant.
+static inline void run_print_advice(const Run* run, const Flags* flags) {
+    const Settings* s = &run->settings;
+    int64_t proteins = run->shards.splits[SPLIT_TRAIN].clusters, held_out = run->shards.splits[SPLIT_VALID].clusters;
+    if (s->batch_size > proteins) {
+        note("a step holds each protein about %.1f times, with other masks each time",
+             (double)s->batch_size / (double)proteins);
+    }
+    if (held_out == 0) note(NOTHING_TO_VALIDATE_ON);
+    if (!s->init_from.s[0] || run->state.step > 0) return;
+    if (held_out > 0 && held_out < FEW_TO_VALIDATE_ON) {
+        note("warning: a validation set of %d says little; make the shards with a larger --valid-fraction",
+             (int)held_out);
+    }
+    if (s->recipe != CONTINUE_RECIPE && !flag_given(flags, &s->lr)) {
+        note("warning: --recipe %s has the rate and batch size for pretraining; leave it out for gentler ones",
+             nth_word(RECIPE_NAMES, s->recipe).s);
+    }
+}
+
 // False if the run has already reached its last step.
 static inline bool run_start(Run* run, const Flags* flags, Launch launch) {
     const Settings* s = &run->settings;
@@ -176,13 +219,15 @@ static inline bool run_start(Run* run, const Flags* flags, Launch launch) {
     if (run->state.step >= s->steps) {
         bool at_the_end = world.rank == 0 && !run->resume.gone_back;
         if (at_the_end) results_update_links(s->result_dir.s, &run->state);  // in case it was killed just before them
-        note("%s has reached step %" PRId64 "; to go on, raise --num-steps", s->result_dir.s, run->state.step);
+        note("%s has reached step %" PRId64 "; to go on, raise --num-steps or --epochs", s->result_dir.s,
+             run->state.step);
         return false;
     }
     run_create_model(run, flags, launch.found);
     run_load_weights(run);
     run_open_results(run);
     run_print_overview(run);
+    run_print_advice(run, flags);
     run->timing.limit = settings_max_seconds(s);
     run->timing.validation_steps = (double)validation_proteins(run, s) / (double)s->batch_size;
     run->timing.checkpoint_bytes =

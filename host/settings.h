@@ -12,10 +12,11 @@ enum { SETTINGS_VERSION = 1 };
 typedef struct {
     Path data, result_dir, init_from;
     int64_t recipe, seed;
-    int64_t layers, width, heads, ffn, max_length;
+    int64_t layers, width, heads, ffn, max_length, positions, token_dropout;
     int64_t batch_size, steps;
-    int64_t scheduler, scheduler_steps, warmup;
-    double lr, min_lr, weight_decay, grad_clip;
+    double epochs;  // unless 0, `steps` has yet to be worked out from this
+    int64_t scheduler, scheduler_steps, warmup, constant_steps;
+    double lr, min_lr, weight_decay, grad_clip, hidden_dropout;
     int64_t val_interval, max_val_proteins, checkpoint_interval, keep_checkpoints, keep_every;
     double spike_factor;
     int64_t max_skipped;
@@ -30,22 +31,26 @@ typedef struct {
     double device_gib;
 } Settings;
 
-#define RECIPE_NAMES "tiny|8m|35m|150m|650m|3b|15b"
-enum { DEFAULT_RECIPE = 1 };
+#define RECIPE_NAMES "tiny|8m|35m|150m|650m|3b|15b|esm1nv|continue"
+enum { DEFAULT_RECIPE = 1, CONTINUE_RECIPE = 8 };
+enum { CONTINUE_EPOCHS = 3, CONTINUE_VALIDATIONS = 10 };
 
-// In the order of RECIPE_NAMES. Each takes its shape from esm2_config.
+// In the order of RECIPE_NAMES. Each takes its shape from esm2_config, but for the last: that is for weights that are
+// trained already, and is fitted to them and to the data.
 static const struct {
-    int batch_size, steps, warmup;
-    double lr, weight_decay;
+    int batch_size, steps, warmup, constant_steps;
+    double lr, weight_decay, hidden_dropout;
     int val_interval;
 } RECIPES[] = {
-    {32, 600, 30, 2e-3, 0.01, 100},            // tiny
-    {2048, 500000, 2000, 4e-4, 0.01, 1000},    // 8m
-    {2048, 500000, 2000, 4e-4, 0.01, 1000},    // 35m
-    {2048, 500000, 2000, 4e-4, 0.01, 1000},    // 150m
-    {2048, 500000, 2000, 4e-4, 0.01, 1000},    // 650m
-    {2048, 500000, 20000, 4e-4, 0.01, 1000},   // 3b
-    {3136, 270000, 20000, 1.6e-4, 0.1, 1000},  // 15b
+    {32, 600, 30, 0, 2e-3, 0.01, 0, 100},               // tiny
+    {2048, 500000, 2000, 0, 4e-4, 0.01, 0, 1000},       // 8m
+    {2048, 500000, 2000, 0, 4e-4, 0.01, 0, 1000},       // 35m
+    {2048, 500000, 2000, 0, 4e-4, 0.01, 0, 1000},       // 150m
+    {2048, 500000, 2000, 0, 4e-4, 0.01, 0, 1000},       // 650m
+    {2048, 500000, 20000, 0, 4e-4, 0.01, 0, 1000},      // 3b
+    {3136, 270000, 20000, 0, 1.6e-4, 0.1, 0, 1000},     // 15b
+    {8192, 1000000, 500, 50000, 2e-4, 0.01, 0.1, 500},  // esm1nv
+    {32, 1000, 100, 0, 1e-4, 0.01, 0, 1000},            // continue
 };
 
 #define SETTING(names, type, kind, field, least, most, value, help) \
@@ -59,7 +64,8 @@ static const Flag SETTINGS[] = {
     HEADING("The run"),
     SETTING("data", PATH, ADJUSTABLE, data, 0, 0, "DIR", "the shards [data/shards]"),
     SETTING("result-dir", PATH, MACHINE, result_dir, 0, 0, "DIR", "where checkpoints and metrics go [results]"),
-    SETTING("recipe", CHOICE, IDENTITY, recipe, 0, 0, RECIPE_NAMES, "a model size, with its training settings [8m]"),
+    SETTING("recipe", CHOICE, IDENTITY, recipe, 0, 0, RECIPE_NAMES,
+            "a model, with its training settings [8m; with --init-from, continue]"),
     SETTING("init-from", PATH, IDENTITY, init_from, 0, 0, "DIR",
             "start at step 0 from this Hugging Face folder's shape and weights"),
     SETTING("seed", INTEGER, IDENTITY, seed, 0, 9e18, "N", "decides initial weights, data order, crops and masks [42]"),
@@ -76,10 +82,15 @@ static const Flag SETTINGS[] = {
     SETTING("ffn-hidden-size", INTEGER, IDENTITY, ffn, 1, MAX_FFN, "N", "feed-forward width [4 times --hidden-size]"),
     SETTING("max-seq-length", INTEGER, IDENTITY, max_length, 3, MAX_LENGTH, "TOKENS",
             "longer proteins are cropped at random; counts <cls> and <eos> [1024]"),
+    SETTING("learned-positions", INTEGER, IDENTITY, positions, 0, MAX_LENGTH, "N",
+            "learn a table of N positions, in place of rotary embeddings [0]"),
+    SETTING("token-dropout", CHOICE, IDENTITY, token_dropout, 0, 0, "off|on",
+            "give <mask> no embedding, and scale the other tokens to make up for it [on]"),
     HEADING("Training"),
     SETTING("global-batch-size", INTEGER, IDENTITY, batch_size, 1, 1 << 20, "PROTEINS", "proteins in a step [2048]"),
     SETTING("num-steps|max-steps", INTEGER, ADJUSTABLE, steps, 1, 1e12, "N",
             "stop after this step; raise it to extend a run [500000]"),
+    SETTING("epochs", REAL, SHORTHAND, epochs, 1e-6, 1e6, "X", "--num-steps, counted in passes over the data"),
     SETTING("lr", REAL, ADJUSTABLE, lr, 0, 10, "X", "peak learning rate [4e-4]"),
     SETTING("min-lr", REAL, ADJUSTABLE, min_lr, 0, 10, "X", "the rate falls to this, and stays [a tenth of --lr]"),
     SETTING("warmup-steps", INTEGER, ADJUSTABLE, warmup, 0, 1e12, "N",
@@ -87,8 +98,12 @@ static const Flag SETTINGS[] = {
     SETTING("scheduler", CHOICE, ADJUSTABLE, scheduler, 0, 0, "cosine|linear", "how the rate falls [cosine]"),
     SETTING("scheduler-num-steps|learning-rate-num-steps|scheduler-max-steps", INTEGER, ADJUSTABLE, scheduler_steps,
             1, 1e12, "N", "length of the schedule [--num-steps at the run's first start]"),
+    SETTING("constant-steps", INTEGER, ADJUSTABLE, constant_steps, 0, 1e12, "N",
+            "the schedule ends with so many steps at --min-lr [0]"),
     SETTING("weight-decay", REAL, ADJUSTABLE, weight_decay, 0, 100, "X", "AdamW's, on matrices only [0.01]"),
     SETTING("grad-clip", REAL, ADJUSTABLE, grad_clip, 0, 1e9, "X", "limit on the gradient's norm; 0 for none [1]"),
+    SETTING("hidden-dropout", REAL, ADJUSTABLE, hidden_dropout, 0, MAX_DROPOUT, "X",
+            "share of each block's two outputs that is dropped in training [0]"),
     HEADING("Validation and checkpoints"),
     SETTING("val-check-interval", INTEGER, ADJUSTABLE, val_interval, 1, 1e12, "STEPS",
             "validate and save this often, and at the last step [1000]"),
@@ -135,12 +150,16 @@ static const Flag SETTINGS[] = {
     FOREIGN("restore-from-checkpoint-path", "give --init-from a Hugging Face folder"),
     FOREIGN("early-stop-on-step", "give that step as --num-steps, and the full length as --scheduler-num-steps"),
     FOREIGN("limit-val-batches", "give --max-val-proteins"),
+    FOREIGN("attention-dropout", "there is no dropout inside attention here, only --hidden-dropout"),
     END_OF_FLAGS,
 };
 // clang-format on
 
 static inline Config settings_config(const Settings* s) {
-    Config c = {(int)s->layers, (int)s->width, (int)s->heads, (int)s->ffn, (int)s->max_length, false, false};
+    bool learned = s->positions > 0;  // a table keeps all of its rows, also in a run on shorter crops
+    Config c = {
+        (int)s->layers, (int)s->width,    (int)s->heads, (int)s->ffn, (int)(learned ? s->positions : s->max_length),
+        learned,        !s->token_dropout};
     return c;
 }
 
@@ -189,6 +208,7 @@ static inline int settings_skips(const Settings* s, int64_t step) {
 
 static inline Schedule settings_schedule(const Settings* s) {
     Schedule schedule = {(Decay)s->scheduler, s->lr, s->min_lr, s->warmup, s->scheduler_steps};
+    schedule.steps -= s->constant_steps;
     return schedule;
 }
 
@@ -209,13 +229,15 @@ static inline Text settings_json(const Settings* s) {
 
 static inline void settings_set_shape(Settings* s, Config c) {
     s->layers = c.layers, s->width = c.width, s->heads = c.heads, s->ffn = c.ffn;
+    s->positions = c.learned_positions ? c.max_length : 0;
+    s->token_dropout = !c.no_token_dropout;
 }
 
 // The defaults that depend on no other setting.
 static inline Settings settings_of_recipe(int64_t recipe) {
     Settings s;
     memset(&s, 0, sizeof s);
-    Config shape = esm2_config(nth_word(RECIPE_NAMES, recipe).s);
+    Config shape = esm2_config(nth_word(RECIPE_NAMES, recipe == CONTINUE_RECIPE ? (int)DEFAULT_RECIPE : recipe).s);
     settings_set_shape(&s, shape);
     s.max_length = shape.max_length;
     s.data = path_printf("data/shards");
@@ -225,6 +247,8 @@ static inline Settings settings_of_recipe(int64_t recipe) {
     s.batch_size = RECIPES[recipe].batch_size;
     s.steps = RECIPES[recipe].steps;
     s.warmup = RECIPES[recipe].warmup;
+    s.constant_steps = RECIPES[recipe].constant_steps;
+    s.hidden_dropout = RECIPES[recipe].hidden_dropout;
     s.lr = RECIPES[recipe].lr;
     s.weight_decay = RECIPES[recipe].weight_decay;
     s.grad_clip = esm2_adamw().clip;
@@ -265,8 +289,11 @@ static inline void settings_read_config(Flags* flags, const char* path) {
     if (strcmp(slash ? slash + 1 : path, "run.json") == 0 && path_exists(path_in(folder.s, "metrics.jsonl").s)) {
         config.result_dir = folder;
     }
+    bool has_length = flag_given(flags, &s->steps) || flag_given(flags, &s->epochs);  // either flag overrides both
     for (int i = 0; SETTINGS[i].names; i++) {
-        if (!in_config.given[i] || flags->given[i]) continue;
+        bool is_length =
+            SETTINGS[i].offset == offsetof(Settings, steps) || SETTINGS[i].offset == offsetof(Settings, epochs);
+        if (!in_config.given[i] || flags->given[i] || (is_length && has_length)) continue;
         flag_copy(&SETTINGS[i], s, &config);
         flags->given[i] = true;
     }
@@ -278,11 +305,15 @@ static inline Flags settings_parse(Settings* s, int argc, char** argv) {
     Flags flags = {SETTINGS, s, {false}};
     flags_parse(&flags, argc, argv);
     if (s->config.s[0]) settings_read_config(&flags, s->config.s);
+    if (s->init_from.s[0] && !flag_given(&flags, &s->recipe)) s->recipe = CONTINUE_RECIPE;
     Settings recipe = settings_of_recipe(s->recipe);
     for (int i = 0; SETTINGS[i].names; i++) {
         if (!flags.given[i] && SETTINGS[i].kind != KIND_COMMAND) flag_copy(&SETTINGS[i], s, &recipe);
     }
     if (!flag_given(&flags, &s->ffn)) s->ffn = 4 * s->width;
+    if (!flag_given(&flags, &s->positions) && s->positions > 0) s->positions = s->max_length;
+    if (flag_given(&flags, &s->epochs) && flag_given(&flags, &s->steps))
+        DIE_USAGE("--epochs and --num-steps both say where to stop; give one of them");
     if (settings_max_seconds(s) < 0)
         DIE_USAGE("--max-time takes a time such as 03:50:00 or 2-00:00:00, not '%s'", s->max_time.s);
     if (settings_skips(s, 0) < 0)
@@ -317,24 +348,39 @@ static inline void settings_adopt_shape(const Flags* flags, Config shape, const 
     }
 }
 
+static inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+
 static inline void settings_start(const Flags* flags, Error* conflict) {
     Settings* s = (Settings*)flags->values;
-    if (s->init_from.s[0]) {
-        Config shape;
-        Error error = NO_ERROR;
-        if (!hf_read_config(&shape, NULL, s->init_from.s, &error)) DIE("%s", error.message);
-        settings_adopt_shape(flags, shape, s->init_from.s, conflict);
-    }
     if (!flag_given(flags, &s->min_lr)) s->min_lr = default_min_lr(s->lr);
-    if (!flag_given(flags, &s->scheduler_steps)) s->scheduler_steps = s->steps;
-    if (!flag_given(flags, &s->warmup) && s->warmup > s->scheduler_steps / 10) s->warmup = s->scheduler_steps / 10;
+    if (!s->init_from.s[0]) {
+        if (s->recipe == CONTINUE_RECIPE) DIE_USAGE("--recipe continue has no model of its own; give --init-from");
+        return;
+    }
+    HfModel model;
+    Error error = NO_ERROR;
+    if (!hf_read_model(&model, s->init_from.s, &error)) DIE("%s", error.message);
+    settings_adopt_shape(flags, model.config, s->init_from.s, conflict);
+    if (!flag_given(flags, &s->max_length) && s->positions > 0) s->max_length = lesser(s->max_length, s->positions);
+    if (s->recipe != CONTINUE_RECIPE) return;
+    if (!flag_given(flags, &s->hidden_dropout)) s->hidden_dropout = model.hidden_dropout;
+    if (!flag_given(flags, &s->epochs) && !flag_given(flags, &s->steps)) s->epochs = CONTINUE_EPOCHS;
+}
+
+// What a run took from its first weights, or fitted to them and its data, it keeps.
+static inline void settings_resume_from_weights(const Flags* flags, const Settings* saved, Error* conflict) {
+    Settings* s = (Settings*)flags->values;
+    settings_adopt_shape(flags, settings_config(saved), s->result_dir.s, conflict);
+    if (!flag_given(flags, &s->recipe)) s->recipe = saved->recipe;
+    if (!flag_given(flags, &s->max_length)) s->max_length = saved->max_length;
+    if (!flag_given(flags, &s->batch_size)) s->batch_size = saved->batch_size;
 }
 
 // An adjustable setting that is not given keeps its saved value: so a run stays on the schedule that it began with.
 static inline void settings_resume(const Flags* flags, const Settings* saved, Error* conflict) {
     Settings* s = (Settings*)flags->values;
     if (!flag_given(flags, &s->init_from)) s->init_from = saved->init_from;
-    if (s->init_from.s[0]) settings_adopt_shape(flags, settings_config(saved), s->result_dir.s, conflict);
+    if (s->init_from.s[0]) settings_resume_from_weights(flags, saved, conflict);
     for (int i = 0; SETTINGS[i].names; i++) {
         const Flag* flag = &SETTINGS[i];
         if (flag->kind == KIND_ADJUSTABLE && !flags->given[i]) flag_copy(flag, s, saved);
@@ -348,8 +394,9 @@ static inline void settings_resume(const Flags* flags, const Settings* saved, Er
     if (!flag_given(flags, &s->min_lr) && saved->min_lr == default_min_lr(saved->lr)) s->min_lr = default_min_lr(s->lr);
 }
 
-// Completes the settings and checks them. `saved` is those of the checkpoint to resume, or NULL.
-static inline void settings_resolve(const Flags* flags, const Settings* saved) {
+// Completes and checks all but the settings that count steps, and returns whether this is a run's first start. `saved`
+// is those of the checkpoint to resume, or NULL.
+static inline bool settings_resolve(const Flags* flags, const Settings* saved) {
     Settings* s = (Settings*)flags->values;
     Settings asked = *s;
     Error conflict = NO_ERROR;
@@ -373,17 +420,53 @@ static inline void settings_resolve(const Flags* flags, const Settings* saved) {
         }
         s->micro_batch_tokens = s->max_length;
     }
-    if (s->min_lr > s->lr) DIE_USAGE("--min-lr %g is above --lr %g; lower it", s->min_lr, s->lr);
-    if (s->warmup > s->scheduler_steps) {
-        DIE_USAGE("--warmup-steps %" PRId64 " is longer than the schedule of %" PRId64
-                  " steps; lower it, or give a larger --scheduler-num-steps",
-                  s->warmup, s->scheduler_steps);
+    if (s->positions > 0 && s->max_length > s->positions) {
+        DIE_USAGE("--max-seq-length %d is more than the model's %d learned positions; lower it", (int)s->max_length,
+                  (int)s->positions);
     }
+    if (s->min_lr > s->lr) DIE_USAGE("--min-lr %g is above --lr %g; lower it", s->min_lr, s->lr);
+    return !saved;
+}
+
+static inline bool settings_fit_batch(const Flags* flags, bool first_start) {
+    const Settings* s = (const Settings*)flags->values;
+    return first_start && s->recipe == CONTINUE_RECIPE && !flag_given(flags, &s->batch_size);
+}
+
+// For data with so many proteins in an epoch. The last step is a whole one, and so may reach into the next epoch.
+static inline void settings_fit_data(const Flags* flags, bool first_start, int64_t proteins) {
+    Settings* s = (Settings*)flags->values;
+    if (settings_fit_batch(flags, first_start)) s->batch_size = lesser(s->batch_size, proteins);
+    if (s->epochs == 0) return;
+    double steps = ceil(round(s->epochs * (double)proteins) / (double)s->batch_size);
+    if (steps > 1e12) DIE_USAGE("--epochs %g would take %.3g steps; lower it", s->epochs, steps);
+    s->steps = (int64_t)fmax(steps, 1);
+    s->epochs = 0;
+}
+
+// A recipe's warm-up and constant tail shrink to suit a schedule that is shorter than its own.
+static inline void settings_fit_schedule(const Flags* flags, bool first_start) {
+    Settings* s = (Settings*)flags->values;
+    if (first_start) {
+        if (!flag_given(flags, &s->scheduler_steps)) s->scheduler_steps = s->steps;
+        if (!flag_given(flags, &s->warmup)) s->warmup = lesser(s->warmup, s->scheduler_steps / 10);
+        if (!flag_given(flags, &s->constant_steps))
+            s->constant_steps = lesser(s->constant_steps, s->scheduler_steps / 20);
+        if (!flag_given(flags, &s->val_interval) && s->recipe == CONTINUE_RECIPE)
+            s->val_interval = lesser(s->val_interval, (s->scheduler_steps - 1) / CONTINUE_VALIDATIONS + 1);
+    }
+    if (s->warmup + s->constant_steps <= s->scheduler_steps) return;
+    DIE_USAGE("--warmup-steps %" PRId64 "%s is longer than the schedule of %" PRId64
+              " steps; lower it, or give a larger --scheduler-num-steps",
+              s->warmup, s->constant_steps ? phrase(" with --constant-steps %" PRId64, s->constant_steps).s : "",
+              s->scheduler_steps);
 }
 
 // Whether the user asks for other updates than the saved run would make, or for other kernels.
 static inline bool settings_change_course(const Flags* flags, const Settings* saved) {
-    const char* course = "lr|min-lr|warmup-steps|scheduler|weight-decay|grad-clip|spike-factor|skip-steps|attention";
+    const char* course =
+        "lr|min-lr|warmup-steps|constant-steps|scheduler|weight-decay|grad-clip|hidden-dropout|spike-factor|skip-steps|"
+        "attention";
     for (int i = 0; SETTINGS[i].names; i++) {
         if (!flags->given[i] || word_index(course, flag_name(&SETTINGS[i]).s) < 0) continue;
         if (setting_differs(&SETTINGS[i], (const Settings*)flags->values, saved)) return true;

@@ -112,8 +112,8 @@ class InitFrom(TrainingTest):
     def test_other_architectures_are_refused(self):
         changes = {
             "model_type": "bert",
-            "position_embedding_type": "absolute",
-            "token_dropout": False,
+            "position_embedding_type": "relative_key",
+            "is_folding_model": True,
             "vocab_size": 64,
         }
         changes |= {"emb_layer_norm_before": True, "layer_norm_eps": 1e-12, "hidden_size": None}
@@ -135,7 +135,7 @@ class InitFrom(TrainingTest):
             (plain | {"lm_head.bias": ("I8", [33], bytes(33))}, "is I8"),
             (plain | {"lm_head.bias": ("F32", [33], b"\xff" * 132)}, "NaN"),
             (plain | {"lm_head.decoder.bias": ("F32", [33], bytes(132))}, "ties them"),
-            (plain | {"esm.encoder.layer.2.output.dense.weight": plain[EMBEDDING]}, "more layers"),
+            (plain | {"esm.encoder.layer.2.output.dense.weight": plain[EMBEDDING]}, "has no place"),
         ]:
             self.put(tensors)
             self.assert_refused(self.warm_start(), "model/model.safetensors", message)
@@ -143,7 +143,7 @@ class InitFrom(TrainingTest):
             cut(weights, length)
             self.assert_refused(self.warm_start(), "model/model.safetensors: cut short")
         weights.rename(self.dir / "model/pytorch_model.bin")
-        self.assert_refused(self.warm_start(), "model.safetensors is missing", "save_pretrained")
+        self.assert_refused(self.warm_start(), "pickled", "save_pretrained")
 
     def test_our_own_checkpoints_are_verified(self):
         self.train("--num-steps", 1, "--result-dir", "first")
