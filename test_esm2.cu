@@ -4,7 +4,8 @@
 #include "host/hf_weights.h"
 #include "host/machine.h"
 
-static const char* const COMMITTED[] = {"dev/reference/head16", "dev/reference/head24", "dev/reference/head64"};
+static const char* const COMMITTED[] = {"dev/reference/head16", "dev/reference/head24", "dev/reference/head64",
+                                        "dev/reference/esm1nv"};
 
 #define FLOOR 1e-4  // a reference with a smaller root mean square counts as this large, or zero could never pass
 enum { UPDATES = 10 };
@@ -49,39 +50,21 @@ static double limit_for(const Test* t, const char* name) {
     return limit;
 }
 
-// `ours` is on the host, and its rows lie `stride` apart.
-static void compare(Test* t, const char* name, const float* ours, int64_t rows, int64_t columns, int64_t stride) {
-    float* expected = read_reference(t, name, rows * columns);
+// The error counts as a share of the tensor `yardstick`, and has its limit. That is nearly always the tensor itself.
+static void compare(Test* t, const char* name, const char* yardstick, const float* ours, int64_t count) {
+    float *expected = read_reference(t, name, count), *measure = read_reference(t, yardstick, count);
     double difference = 0, size = 0;
-    for (int64_t i = 0; i < rows * columns; i++) {
-        double off = (double)ours[i / columns * stride + i % columns] - expected[i];
+    for (int64_t i = 0; i < count; i++) {
+        double off = (double)ours[i] - expected[i];
         difference += off * off;
-        size += (double)expected[i] * expected[i];
+        size += (double)measure[i] * measure[i];
     }
-    free(expected);
-    double error = sqrt(difference) / fmax(sqrt(size), FLOOR * sqrt((double)(rows * columns)));
-    double limit = limit_for(t, name);
+    free(expected), free(measure);
+    double error = sqrt(difference) / fmax(sqrt(size), FLOOR * sqrt((double)count));
+    double limit = limit_for(t, yardstick);
     bool passed = error <= limit;  // which NaN is not
     printf("%-64s error %.1e  limit %.1e  %s\n", name, error, limit, passed ? "ok" : "FAILED");
     if (!passed) error_set(&t->first_failure, "%s differs by %.1e, over the limit of %.1e", name, error, limit);
-}
-
-static void compare_hidden(Test* t, int layer, const floatX* on_device) {
-    int64_t C = t->model.config.width, count = t->batch.T * C;
-    floatX* stored = NEW(floatX, count);
-    float* ours = NEW(float, count);
-    copy_to_host(stored, on_device, sizeof(floatX) * (size_t)count, t->model.device);
-    for (int64_t i = 0; i < count; i++) ours[i] = (float)stored[i];
-    compare(t, phrase("hidden.%d", layer).s, ours, t->batch.T, C, C);
-    free(stored), free(ours);
-}
-
-static void compare_logits(Test* t) {
-    int64_t count = (int64_t)t->batch.T * VOCAB_PADDED;
-    float* ours = NEW(float, count);
-    copy_to_host(ours, t->model.acts.logits, sizeof(float) * (size_t)count, t->model.device);
-    compare(t, "logits", ours, t->batch.T, VOCAB, VOCAB_PADDED);
-    free(ours);
 }
 
 // Returns the length of the longest protein.
@@ -112,11 +95,18 @@ static int read_batches(Test* t) {
 }
 
 static void check_forward(Test* t) {
-    const Acts* acts = &t->model.acts;
-    int L = t->model.config.layers;
+    int64_t T = t->batch.T, C = t->model.config.width;
+    float *hidden = NEW(float, T*C), *logits = NEW(float, T*VOCAB);
+    for (int l = 0; l <= t->model.config.layers; l++) {
+        Phrase name = phrase("hidden.%d", l);
+        esm2_encode(&t->model, &t->every_row, l);
+        esm2_read_hidden(hidden, &t->model);
+        compare(t, name.s, name.s, hidden, T * C);
+    }
     esm2_forward(&t->model, &t->every_row);
-    for (int l = 0; l <= L; l++) compare_hidden(t, l, l < L ? acts->blocks[l].x : acts->hidden);
-    compare_logits(t);
+    esm2_read_logits(logits, &t->model);
+    compare(t, "logits", "logits", logits, T * VOCAB);
+    free(hidden), free(logits);
 }
 
 static Summary forward_and_backward(Test* t) {
@@ -126,16 +116,25 @@ static Summary forward_and_backward(Test* t) {
     return esm2_summarize(&t->model);
 }
 
+// Unless keys are rotated, their bias adds the same to all of a query's scores, and the softmax does not notice. Its
+// gradient is then a sum that cancels, to nothing but rounding. The query's bias, just before it, shows the terms'
+// size.
+static bool has_no_effect(const Model* m, const HfTensor* p) {
+    return m->config.learned_positions && ends_with(p->name, ".key.bias");
+}
+
 static void check_backward(Test* t) {
     Summary summary = forward_and_backward(t);
     float loss = (float)summary.loss;
-    compare(t, "loss", &loss, 1, 1, 1);
+    compare(t, "loss", "loss", &loss, 1);
     HfTensor* list = hf_tensors(&t->model.params);
     for (const HfTensor* p = list; p->name[0]; p++) {
-        float* gradient = NEW(float, p->count);
-        esm2_read(gradient, &t->model, PART_GRADIENTS, p->offset, p->count);
-        for (int64_t i = 0; i < p->count; i++) gradient[i] /= (float)summary.targets;  // ours is of the sum
-        compare(t, path_printf("grad.%s", p->name).s, gradient, 1, p->count, p->count);
+        int64_t unused = hf_unused_count(p), count = unused + p->count;
+        float* gradient = NEW(float, count);
+        esm2_read(gradient + unused, &t->model, PART_GRADIENTS, p->offset, p->count);
+        for (int64_t i = 0; i < count; i++) gradient[i] /= (float)summary.targets;  // ours is of the sum
+        const HfTensor* yardstick = has_no_effect(&t->model, p) ? p - 1 : p;
+        compare(t, path_printf("grad.%s", p->name).s, path_printf("grad.%s", yardstick->name).s, gradient, count);
         free(gradient);
     }
     free(list);
@@ -148,7 +147,7 @@ static void check_updates(Test* t) {
         losses[i] = (float)summary.loss;
         esm2_update(&t->model, summary, esm2_adamw(), 1e-3);
     }
-    compare(t, "losses", losses, 1, UPDATES, UPDATES);
+    compare(t, "losses", "losses", losses, UPDATES);
 }
 
 static void check_folder(const char* folder) {
@@ -159,7 +158,9 @@ static void check_folder(const char* folder) {
         !safetensors_open(&t.reference, path_in(folder, "reference.safetensors"), &error)) {
         DIE("%s", error.message);
     }
-    config.max_length = read_batches(&t);
+    int longest = read_batches(&t);
+    if (!config.learned_positions) config.max_length = longest;
+    if (longest > config.max_length) DIE("%s: a protein has more tokens than the model has positions", folder);
     Plan plan = esm2_plan(t.batch.T);
     if (!esm2_create(&t.model, config, plan)) DIE("%s: not enough memory for this model and batch", folder);
     if (!hf_read_weights(&t.model, NULL, folder, &error)) DIE("%s", error.message);

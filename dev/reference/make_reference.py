@@ -1,6 +1,6 @@
 """Makes a folder for test_esm2: a model, a packed batch, and what transformers computes from them.
 
-    make_reference.py --committed                     remakes the three folders beside this script
+    make_reference.py --committed                     remakes the four folders beside this script
     make_reference.py DIR --heads 3 --head-size 32    a random model of any shape
     make_reference.py DIR --model FOLDER              the weights of an existing model
 
@@ -19,14 +19,15 @@ from torch import Tensor
 from transformers import EsmConfig, EsmForMaskedLM
 from transformers.utils import logging
 
-CLS, EOS, MASK, VOCAB = 0, 2, 32, 33
+CLS, PAD, EOS, MASK, VOCAB = 0, 1, 2, 32, 33
 LENGTHS = "3,1024,17,65,129"
 
-# Small, because they are committed. The last has the published checkpoints' rounded frequencies.
+# Small, because they are committed. head64 has the published checkpoints' rounded frequencies.
 COMMITTED = {
     "head16": "--heads 2 --head-size 16 --ffn 128 --seed 1",
     "head24": "--heads 2 --head-size 24 --ffn 100 --seed 2",
     "head64": "--heads 1 --head-size 64 --ffn 64 --seed 3 --fp16-frequencies",
+    "esm1nv": "--heads 2 --head-size 16 --ffn 64 --seed 4 --positions 200 --no-token-dropout --lengths 3,200,17,65,129",
 }
 
 
@@ -36,29 +37,30 @@ class Protein:
     targets: Tensor  # -1 where there is none
 
 
-def esm2_config(layers: int, width: int, heads: int, ffn: int) -> Any:
+def esm_config(args: argparse.Namespace) -> Any:
+    width = args.heads * args.head_size
     return EsmConfig(
         vocab_size=VOCAB,
         mask_token_id=MASK,
-        pad_token_id=1,
-        num_hidden_layers=layers,
+        pad_token_id=PAD,
+        num_hidden_layers=args.layers,
         hidden_size=width,
-        num_attention_heads=heads,
-        intermediate_size=ffn,
+        num_attention_heads=args.heads,
+        intermediate_size=args.ffn or 4 * width,
         hidden_dropout_prob=0.0,
         attention_probs_dropout_prob=0.0,
         layer_norm_eps=1e-5,
-        position_embedding_type="rotary",
+        position_embedding_type="absolute" if args.positions else "rotary",
+        max_position_embeddings=PAD + 1 + (args.positions or 1024),
         emb_layer_norm_before=False,
-        token_dropout=True,
+        token_dropout=not args.no_token_dropout,
     )
 
 
 @torch.no_grad()
 def random_model(args: argparse.Namespace) -> Any:
     """Fresh ESM-2 weights hide mistakes: attention is flat, biases are 0 and gains 1. These make every term count."""
-    width = args.heads * args.head_size
-    model = EsmForMaskedLM(esm2_config(args.layers, width, args.heads, args.ffn or 4 * width))
+    model = EsmForMaskedLM(esm_config(args))
     for name, parameter in model.named_parameters():
         if parameter.ndim == 2:
             sharpness = 2 if ".query." in name or ".key." in name else 1
@@ -71,8 +73,15 @@ def random_model(args: argparse.Namespace) -> Any:
     return model
 
 
-def random_protein(length: int) -> Protein:
-    """Replacements come from the whole vocabulary, as in BioNeMo, so <pad> and <eos> turn up inside proteins."""
+def is_rotary(model: Any) -> bool:
+    return bool(model.config.position_embedding_type == "rotary")
+
+
+def random_protein(length: int, with_pad: bool) -> Protein:
+    """Replacements come from the whole vocabulary, as in BioNeMo, so <pad> and <eos> turn up inside proteins.
+
+    With learned positions transformers leaves a <pad> out of its count, which no real input calls for.
+    """
     original = torch.randint(4, 29, (length,))
     chosen = torch.rand(length) < 0.15
     if length > 2:
@@ -83,7 +92,9 @@ def random_protein(length: int) -> Protein:
     tokens = torch.where(chosen & (kind < 0.7) & (length > 2), MASK, original)
     tokens = torch.where(chosen & (kind > 0.8), torch.randint(0, MASK, (length,)), tokens)
     if length > 10:
-        tokens[3], tokens[5] = 1, EOS
+        tokens[3], tokens[5] = PAD, EOS
+    if not with_pad:
+        tokens[tokens == PAD] = EOS
     return Protein(tokens, torch.where(chosen, original, -1))
 
 
@@ -126,7 +137,8 @@ def ten_losses(model: Any, proteins: list[Protein]) -> Tensor:
 def bf16_errors(model: Any, proteins: list[Protein], exact: dict[str, Tensor]) -> dict[str, Tensor]:
     """How far PyTorch itself strays in bf16: the yardstick for an engine that computes in it."""
     rounded = copy.deepcopy(model).to(torch.bfloat16)
-    rounded.esm.rotary_embeddings.inv_freq = model.esm.rotary_embeddings.inv_freq.clone()
+    if is_rotary(model):
+        rounded.esm.rotary_embeddings.inv_freq = model.esm.rotary_embeddings.inv_freq.clone()
     return {
         f"bf16_error.{name}": ((tensor - exact[name]).norm() / exact[name].norm().clamp(min=1e-30))[None]
         for name, tensor in forward_and_backward(rounded, proteins).items()
@@ -137,10 +149,11 @@ def bf16_errors(model: Any, proteins: list[Protein], exact: dict[str, Tensor]) -
 def make_reference(args: argparse.Namespace) -> None:
     torch.manual_seed(args.seed)
     model = EsmForMaskedLM.from_pretrained(args.model) if args.model else random_model(args)
+    model.eval()
     model.set_attn_implementation("eager")
     model.save_pretrained(args.folder)
     lengths = [int(length) for length in args.lengths.split(",")]
-    proteins = [random_protein(length) for length in lengths]
+    proteins = [random_protein(length, with_pad=is_rotary(model)) for length in lengths]
 
     reference = forward_and_backward(model, proteins)
     reference.update(bf16_errors(model, proteins, reference))
@@ -164,6 +177,8 @@ def main() -> None:
     parser.add_argument("--lengths", default=LENGTHS, help="of the proteins, in tokens")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--fp16-frequencies", action="store_true")
+    parser.add_argument("--positions", type=int, help="learn so many, in place of rotary embeddings")
+    parser.add_argument("--no-token-dropout", action="store_true")
     args = parser.parse_args()
     logging.disable_progress_bar()
     if not args.committed:

@@ -23,7 +23,7 @@ from support import (
 class Committed(ProgramTest):
     def test_tuned_operations(self):
         lines = self.run_program(ROOT / "test_esm2", cwd=ROOT).stdout.splitlines()
-        self.assertEqual(sum(line.endswith("  ok") for line in lines), 3 * (3 + 1 + 1 + 40 + 1))
+        self.assertEqual(sum(line.endswith("  ok") for line in lines), 4 * (3 + 1 + 1 + 40 + 1) + 1)
 
     @slow
     def test_plain_operations(self):
