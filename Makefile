@@ -3,6 +3,7 @@
 # make gpu-check  tests and times everything on a GPU; make gpusim builds the simulator, for machines without one
 # make demo       preprocesses a sample of real proteins and trains a tiny model, under demo/
 # make test       runs every test that this machine's tools allow; make test-full adds the slow ones
+# make fuzz       fuzzes each reader for five minutes; needs clang
 # make slurm-check  runs the sbatch files under a private one-node Slurm
 # make bench      measures speed and memory beside PyTorch
 # make lint       runs the linters; make format fixes the layout
@@ -56,7 +57,7 @@ PROGRAMS := prepro_uniref train_esm2 test_esm2
 GPU_PROGRAMS := train_esm2cu test_esm2cu infer_esm2cu
 HEADERS := esm2.cuh $(wildcard cpu/*.h host/*.h)
 
-.PHONY: all demo test test-full gpusim gpu-check slurm-check bench lint format clean always
+.PHONY: all demo test test-full fuzz gpusim gpu-check slurm-check bench lint format clean always
 .DELETE_ON_ERROR:
 
 all: $(PROGRAMS)
@@ -160,6 +161,9 @@ test: all
 
 test-full: all
 	$(PYTHON) dev/tests/run.py --full $(if $(NO_SKIPS),--no-skips) $(ONLY)
+
+fuzz:
+	$(PYTHON) dev/fuzz/run.py $(ONLY)
 
 slurm-check: all
 	dev/slurm/check.sh

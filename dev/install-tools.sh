@@ -25,7 +25,7 @@ apt_install() {
 for group in "$@"; do
     case "$group" in
     compilers) # for the tests of other builds
-        apt_install gcc g++ make zlib1g-dev python3 clang libomp-dev libopenblas-dev
+        apt_install gcc g++ make zlib1g-dev python3 curl clang llvm libclang-rt-dev libomp-dev libopenblas-dev
         [ "$(uname -m)" = aarch64 ] || apt_install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
         ;;
     linters) apt_install git clang-format clang-tidy clang-tidy-22 libomp-dev shellcheck ;;

@@ -36,7 +36,7 @@ class Model(ProgramTest):
 class References(ProgramTest):
     def check(self, precision):
         lines = self.run_program(*on_gpu("test_esm2", precision), cwd=ROOT).stdout.splitlines()
-        self.assertEqual(sum(line.endswith("  ok") for line in lines), 3 * (3 + 1 + 1 + 40 + 1))
+        self.assertEqual(sum(line.endswith("  ok") for line in lines), 4 * (3 + 1 + 1 + 40 + 1) + 1)
         self.assertIn(f"{precision.lower()}, {'fused' if precision == 'BF16' else 'plain'} attention", lines[0])
 
     def test_bf16(self):
