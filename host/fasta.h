@@ -21,6 +21,7 @@ typedef struct {
     Input* input;
     Table table;      // if the file is one, table.input is set
     int id_column;    // or -1
+    bool numbered;    // the table has no ids, so the records' numbers serve
     bool at_header;   // the next record's '>' has been read
     int64_t stop_at;  // the length just after the latest '*'
     int64_t records;  // so far
@@ -48,9 +49,10 @@ static inline const uint8_t* fasta_take_letters(Fasta* f, const uint8_t* at, con
         upper &= 0xdf;
         memcpy(f->residues + length, &upper, 16);
         Letters other = (Letters)((upper < 'A') | (upper > 'Z') | (upper == 'J'));
-        uint64_t half[2];
-        memcpy(half, &other, 16);
-        if (half[0] | half[1]) run = half[0] ? __builtin_ctzll(half[0]) / 8 : 8 + __builtin_ctzll(half[1]) / 8;
+        uint64_t halves[2];
+        memcpy(halves, &other, 16);
+        if (halves[0] | halves[1])
+            run = halves[0] ? __builtin_ctzll(halves[0]) / 8 : 8 + __builtin_ctzll(halves[1]) / 8;
     }
     f->length = length;
     return at;
@@ -148,8 +150,9 @@ static inline bool fasta_read_record(Fasta* f, Error* error) {
 static inline bool fasta_read_row(Fasta* f, Error* error) {
     if (!table_next(&f->table, error)) return false;
     f->line = f->table.row.line;
-    Phrase number = phrase("%" PRId64, f->records + 1);
-    const char* id = f->id_column < 0 ? number.s : table_field(&f->table.row, f->id_column);
+    Phrase number = {""};
+    if (f->numbered) number = phrase("%" PRId64, f->records + 1);
+    const char* id = f->numbered ? number.s : table_field(&f->table.row, f->id_column);
     id += strspn(id, "> ");  // of a header that was pasted in
     size_t length = 0;
     while ((uint8_t)id[length] > ' ') length++;
@@ -188,6 +191,7 @@ static inline bool fasta_begin(Fasta* f, Input* input) {
 static inline bool fasta_begin_table(Fasta* f, const char* column, Error* error) {
     if (!table_start(&f->table, f->input, column ? column : SEQUENCE_COLUMNS, error)) return false;
     f->id_column = table_find(&f->table.header, ID_COLUMNS);
+    f->numbered = f->id_column < 0;
     return true;
 }
 

@@ -151,14 +151,17 @@ static inline const char* input_wrong_kind(const Input* in) {
     return NULL;
 }
 
+static inline bool input_is_text(const Input* in, Error* error) {
+    const char* kind = *in->at == '>' ? NULL : input_wrong_kind(in);
+    return !kind || FAIL(error, "%s:1: this looks like %s", in->name, kind);
+}
+
 // Opens a file for one of the readers, with its first chunk in view. `wanted` says what it should hold.
 static inline Input* input_open_text(const char* path, const char* wanted, Error* error) {
     Input* in = input_open(path, error);
     if (!in) return NULL;
     if (!input_next(in, error)) error_set(error, "%s: the file is empty; give %s", in->name, wanted);
-    const char* kind = error->set || *in->at == '>' ? NULL : input_wrong_kind(in);
-    if (kind) error_set(error, "%s:1: this looks like %s", in->name, kind);
-    if (!error->set) return in;
+    if (!error->set && input_is_text(in, error)) return in;
     input_close(in);
     return NULL;
 }
