@@ -1,187 +1,202 @@
-// Turns protein FASTA into the token shards that train_esm2 reads, and shards back into FASTA.
+// Turns proteins into the token shards that train_esm2 reads, and shards back into FASTA. docs/data.md is the manual.
 #include "esm2.cuh"
-#include "host/fasta.h"
-#include "host/flags.h"
-#include "host/shard_writer.h"
+#include "host/file_ranges.h"
+#include "host/members.h"
+
+// The input files, by their flags and in the order they are read.
+typedef enum { FILES_EXCLUDE, FILES_TEST, FILES_VALID, FILES_FASTA, FILES_CSV, FILES_MAP, FILES_MEMBERS, ROLES } Role;
+#define ROLE_NAMES "exclude|test|valid|fasta|csv|clusters|members"
 
 typedef struct {
-    FileList fasta;
-    Path out, dump;
-    double valid_fraction, test_fraction;
-    int64_t seed, split;
+    FileList files[ROLES];
+    Path column, out, dump;
+    Rules rules;
+    int64_t split;
     bool overwrite;
 } Options;
 
 #define OPTION(name, type, field, least, most, value, help) \
     { name, type, KIND_COMMAND, offsetof(Options, field), least, most, value, help }
+#define FILES(name, role, value, help) OPTION(name, FLAG_FILES, files[role], 0, 0, value, help)
 
 static const Flag OPTIONS[] = {
     HEADING("Usage: prepro_uniref --fasta FILE... [--out DIR]    turn proteins into shards for train_esm2\n"
             "       prepro_uniref --dump DIR [--split NAME]      print shards as FASTA"),
-    HEADING("Making shards"),
-    OPTION("fasta", FLAG_FILES, fasta, 0, 0, "FILE...", "protein FASTA, plain or gzip; - is standard input"),
+    HEADING("Input, plain or gzip; - is standard input, and x[000..049] is x000.csv to x049.csv"),
+    FILES("fasta", FILES_FASTA, "FILE...", "proteins, each of which represents a cluster"),
+    FILES("csv", FILES_CSV, "FILE...", "the same, as tables with a column of sequences"),
+    OPTION("sequence-column", FLAG_TEXT, column, 0, 0, "NAME", "that column, if not 'sequence', 'text' or the like"),
+    FILES("members", FILES_MEMBERS, "FILE...", "proteins to train on, one from each cluster an epoch"),
+    FILES("clusters", FILES_MAP, "MAP", "their clusters: from MMseqs2, BioNeMo, or idmapping_selected.tab"),
+    HEADING("What to keep"),
+    OPTION("min-length", FLAG_INTEGER, rules.min_length, 1, RECORD_MAX_TOKENS, "N", "drop proteins of fewer residues"),
+    OPTION("max-length", FLAG_INTEGER, rules.max_length, 1, RECORD_MAX_TOKENS, "N", "drop proteins of more residues"),
+    OPTION("max-members", FLAG_INTEGER, rules.max_members, 1, UINT32_MAX, "N", "sample larger clusters down to this"),
+    FILES("exclude", FILES_EXCLUDE, "FILE...", "drop these: ids, one to a line, or FASTA"),
+    HEADING("What to hold out"),
+    OPTION("valid-fraction", FLAG_REAL, rules.valid_fraction, 0, 1, "X", "share held out for validation (0.005)"),
+    OPTION("test-fraction", FLAG_REAL, rules.test_fraction, 0, 1, "X", "share held out for testing (0)"),
+    OPTION("seed", FLAG_INTEGER, rules.seed, 0, 9e18, "N", "decides which proteins are held out, and sampled (42)"),
+    FILES("valid", FILES_VALID, "FILE...", "your own validation set, in place of --valid-fraction"),
+    FILES("test", FILES_TEST, "FILE...", "your own test set, in place of --test-fraction"),
+    HEADING("Output"),
     OPTION("out", FLAG_PATH, out, 0, 0, "DIR", "where the shards go (data/shards)"),
     OPTION("overwrite", FLAG_SWITCH, overwrite, 0, 0, "", "replace the shards there, once the new ones are complete"),
-    OPTION("valid-fraction", FLAG_REAL, valid_fraction, 0, 1, "X", "share held out for validation (0.005)"),
-    OPTION("test-fraction", FLAG_REAL, test_fraction, 0, 1, "X", "share held out for testing (0)"),
-    OPTION("seed", FLAG_INTEGER, seed, 0, 9e18, "N", "decides which proteins are held out (42)"),
     HEADING("Printing shards"),
     OPTION("dump", FLAG_PATH, dump, 0, 0, "DIR", "check every record, and print it with its id"),
     OPTION("split", FLAG_CHOICE, split, 0, 0, SPLIT_NAMES, "print only this split (all three, in that order)"),
     END_OF_FLAGS,
 };
 
+static void check_options(const Options* o, const Flags* flags) {
+    const Rules* r = &o->rules;
+    int maps = o->files[FILES_MAP].count, pipes = 0;
+    if (o->files[FILES_FASTA].count + o->files[FILES_CSV].count == 0) {
+        DIE_USAGE("give --fasta FILE or --csv FILE to make shards, or --dump DIR; see --help");
+    }
+    if ((maps > 0) != (o->files[FILES_MEMBERS].count > 0)) DIE_USAGE("--members and --clusters go together; give both");
+    if (maps > 1) DIE_USAGE("--clusters takes one map; join them with cat");
+    if (!maps && flag_given(flags, &r->max_members)) DIE_USAGE("--max-members goes only with --members; remove it");
+    if (r->min_length > r->max_length) DIE_USAGE("--min-length is above --max-length; swap them");
+    if (o->files[FILES_VALID].count && r->valid_fraction > 0) DIE_USAGE("give --valid or --valid-fraction, not both");
+    if (o->files[FILES_TEST].count && r->test_fraction > 0) DIE_USAGE("give --test or --test-fraction, not both");
+    if (r->valid_fraction + r->test_fraction >= 1) {
+        DIE_USAGE("--valid-fraction and --test-fraction leave nothing to train on; keep their sum below 1");
+    }
+    for (const FileList* list = o->files; list < o->files + ROLES; list++) {
+        for (int i = 0; i < list->count; i++) pipes += strcmp(list->paths[i], "-") == 0;
+    }
+    if (pipes > 1) DIE_USAGE("standard input can be read only once; give - once");
+}
+
 static Options parse_options(int argc, char** argv) {
-    Options o = {{NULL, 0, 0}, {"data/shards"}, {""}, 0.005, 0, 42, -1, false};
+    Options o = {{{NULL, 0, 0}}, {""}, {"data/shards"}, {""}, {0, 0, 42, 1, RECORD_MAX_TOKENS, UINT32_MAX}, -1, false};
     Flags flags = {OPTIONS, &o, {false}};
     flags_parse(&flags, argc, argv);
+    if (!flag_given(&flags, &o.rules.valid_fraction) && o.files[FILES_VALID].count == 0) o.rules.valid_fraction = 0.005;
     bool dumping = flag_given(&flags, &o.dump);
-    if (!dumping && o.fasta.count == 0) DIE_USAGE("give --fasta FILE to make shards, or --dump DIR; see --help");
+    if (!dumping) check_options(&o, &flags);
     for (int i = 0; OPTIONS[i].names; i++) {
         bool for_dump = OPTIONS[i].offset == offsetof(Options, dump) || OPTIONS[i].offset == offsetof(Options, split);
         if (!flags.given[i] || for_dump == dumping) continue;
         DIE_USAGE("--%s %s with --dump; remove it", OPTIONS[i].names, dumping ? "does not go" : "goes only");
     }
-    if (o.valid_fraction + o.test_fraction >= 1) {
-        DIE_USAGE("--valid-fraction and --test-fraction leave nothing to train on; keep their sum below 1");
-    }
     return o;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// FASTA to shards
+// Proteins to shards
 
-typedef struct {
-    int64_t read, empty;  // records
-    int64_t residues, shortest, longest;
-    FastaRepairs repairs;
-} Tally;
-
-static uint64_t hash_tokens(const Token* tokens, int64_t length) {
-    uint64_t hash = (uint64_t)length;
-    for (int64_t i = 0; i < length; i += 8) {
-        uint64_t word = 0;
-        memcpy(&word, tokens + i, length - i < 8 ? (size_t)(length - i) : 8);
-        hash = random_bits(random_bits(hash, 0), word);
-    }
-    return hash;
-}
-
-static void add_file(ShardWriter* writer, Tally* tally, const char* path, Error* error) {
-    Token token_of[26];
-    for (int i = 0; i < 26; i++) token_of[i] = esm2_token((char)('A' + i));
-    int64_t seen[26] = {0}, residues = 0;
-
-    Fasta fasta;
-    fasta_open(&fasta, path, error);
-    while (fasta_next(&fasta, error)) {
-        if (++tally->read % 5000000 == 0) note("%s records so far", with_commas(tally->read).s);
-        tally->empty += fasta.length == 0;
-        if (fasta.length == 0) continue;
-        Token* tokens = (Token*)fasta.residues;
-        for (int64_t i = 0; i < fasta.length; i++) {
-            seen[tokens[i] - 'A']++;
-            tokens[i] = token_of[tokens[i] - 'A'];
+static void read_representatives(Corpus* c, Intake* intake, const Options* o) {
+    for (int role = FILES_EXCLUDE; role <= FILES_CSV; role++) {
+        c->reading = role == FILES_TEST ? SPLIT_TEST : role == FILES_VALID ? SPLIT_VALID : SPLIT_TRAIN;
+        int64_t before = c->representatives;
+        const FileList* list = &o->files[role];
+        for (int i = 0; i < list->count; i++) {
+            if (role == FILES_EXCLUDE) exclusions_read(&c->exclusions, intake, list->paths[i]);
+            if (role != FILES_EXCLUDE) intake_file(intake, list->paths[i], role == FILES_CSV, corpus_take, c);
         }
-        shard_writer_add(writer, tokens, fasta.length, fasta.id, hash_tokens(tokens, fasta.length));
-        residues += fasta.length;
-        if (fasta.length < tally->shortest) tally->shortest = fasta.length;
-        if (fasta.length > tally->longest) tally->longest = fasta.length;
-    }
-    tally->residues += residues;
-    tally->repairs.gaps += fasta.repairs.gaps;
-    tally->repairs.unknown += fasta.repairs.unknown;
-    fasta_close(&fasta);
-
-    int64_t bases = 0;  // each is also an amino acid's letter, and in proteins they make about a quarter
-    for (const char* base = "ACGTUN"; *base; base++) bases += seen[*base - 'A'];
-    if (!error->set && bases > residues * 9 / 10) {
-        note("warning: %s is %" PRId64 "%% A, C, G, T, U and N; if it is DNA or RNA, translate it first", path,
-             100 * bases / residues);
-    }
-}
-
-// A sequence's own number in [0, 1) decides its split. So its place in the file plays no part, and its copies all
-// land together. Validation takes from the bottom and test from the top, so neither fraction moves the other's set.
-static double split_draw(const IndexEntry* entry, int64_t seed) {
-    return random_uniform(random_bits((uint64_t)seed, 0), entry->hash);
-}
-
-// A small input may leave a split empty by chance. It then gets the sequence that came closest, unless that is the
-// last one left for training.
-static void assign_splits(int64_t counts[SPLITS], IndexEntry* entries, int64_t n, const Options* o) {
-    double lowest = 1, highest = 0;
-    for (int64_t i = 0; i < n; i++) {
-        lowest = fmin(lowest, split_draw(&entries[i], o->seed));
-        highest = fmax(highest, split_draw(&entries[i], o->seed));
-    }
-    for (int stretch = 1; stretch >= 0 && counts[SPLIT_TRAIN] == 0; stretch--) {
-        memset(counts, 0, SPLITS * sizeof *counts);
-        for (int64_t i = 0; i < n; i++) {
-            double u = split_draw(&entries[i], o->seed);
-            bool valid = u < o->valid_fraction || (stretch && o->valid_fraction > 0 && u == lowest);
-            bool test = u >= 1 - o->test_fraction || (stretch && o->test_fraction > 0 && u == highest);
-            entries[i].split = valid ? SPLIT_VALID : test ? SPLIT_TEST : SPLIT_TRAIN;
-            counts[entries[i].split]++;
+        if (role != FILES_EXCLUDE && list->count > 0 && c->representatives == before) {
+            error_set(intake->error, "%s: no record has a sequence; give proteins, as FASTA or a table",
+                      list->paths[0]);
         }
     }
+    if (intake->error->set) return;
+    meter_stage(&intake->meter, "removing duplicates");
+    corpus_settle(c);
 }
 
+static void read_members(Corpus* c, Intake* intake, ClusterMap* map, const FileList* files) {
+    Members members;
+    members_open(&members, c, map, &intake->meter, intake->error);
+    for (int i = 0; i < files->count; i++) intake_file(intake, files->paths[i], false, members_take, &members);
+    members_close(&members);
+    if (intake->error->set) return;
+    meter_stage(&intake->meter, "forming clusters");
+    if (members_settle(c) > 0) return;
+    meter_clear(&intake->meter);
+    note("warning: no member is left to train on; the map needs an id of --fasta first, then ids of --members");
+}
+
+static void check_something_is_left(const Tally* t, Error* error) {
+    if (t->records[SPLIT_TRAIN] > 0) return;
+    int worst = DROP_EMPTY;
+    for (int fate = DROP_EMPTY; fate < FATES; fate++) worst = t->fates[fate] > t->fates[worst] ? fate : worst;
+    if (t->fates[worst] == 0 || (t->fates[KEPT] > 0 && worst != DROP_HELD_OUT)) {
+        error_set(error, "every protein was held out; give more, or lower --valid-fraction and --test-fraction");
+    }
+    error_set(error, "nothing is left to train on: of %s records, %s were dropped %s; give more, or drop fewer",
+              with_commas(t->read).s, with_commas(t->fates[worst]).s, FATE_NAMES[worst][1]);
+}
+
+// What was asked for, and what came of it.
 static Text summary_json(const Tally* t, const Options* o) {
     Text text = {NULL, 0, 0};
-    text_printf(&text, "{\n    \"fasta\": [");
-    for (int i = 0; i < o->fasta.count; i++) {
-        if (i > 0) text_printf(&text, ", ");
-        json_quote(&text, o->fasta.paths[i]);
+    const Rules* r = &o->rules;
+    text_printf(&text, "{");
+    for (int role = 0; role < ROLES; role++) {
+        if (o->files[role].count == 0 && role != FILES_FASTA) continue;
+        text_printf(&text, "\n    \"%s\": [", nth_word(ROLE_NAMES, role).s);
+        for (int i = 0; i < o->files[role].count; i++) {
+            if (i > 0) text_printf(&text, ", ");
+            json_quote(&text, o->files[role].paths[i]);
+        }
+        text_printf(&text, "],");
     }
-    text_printf(&text, "],\n    \"seed\": %" PRId64 ", \"valid_fraction\": %s, \"test_fraction\": %s,\n", o->seed,
-                exactly(o->valid_fraction).s, exactly(o->test_fraction).s);
-    text_printf(&text, "    \"read\": %" PRId64 ", \"kept\": %" PRId64 ", \"dropped\": {\"empty\": %" PRId64 "},\n",
-                t->read, t->read - t->empty, t->empty);
-    text_printf(&text, "    \"residues\": %" PRId64 ", \"shortest\": %" PRId64 ", \"longest\": %" PRId64 ",\n",
-                t->residues, t->shortest, t->longest);
-    text_printf(&text, "    \"gaps_removed\": %" PRId64 ", \"read_as_x\": %" PRId64 "\n  }", t->repairs.gaps,
-                t->repairs.unknown);
+    text_printf(&text, "\n    \"seed\": %" PRId64 ", \"valid_fraction\": %s, \"test_fraction\": %s,", r->seed,
+                exactly(r->valid_fraction).s, exactly(r->test_fraction).s);
+    text_printf(&text, "\n    \"min_length\": %" PRId64 ", \"max_length\": %" PRId64, r->min_length, r->max_length);
+    if (r->max_members < UINT32_MAX) text_printf(&text, ", \"max_members\": %" PRId64, r->max_members);
+    tally_json(&text, t);
+    text_printf(&text, "\n  }");
     return text;
 }
 
-static void print_summary(const Tally* t, const int64_t counts[SPLITS], const Options* o) {
-    printf("read     %s records\n", with_commas(t->read).s);
-    if (t->empty) printf("dropped  %s with no sequence\n", with_commas(t->empty).s);
-    printf("kept     %s proteins of %s to %s residues, %s in all\n", with_commas(t->read - t->empty).s,
-           with_commas(t->shortest).s, with_commas(t->longest).s, with_commas(t->residues).s);
-    if (t->repairs.gaps) printf("removed  %s alignment gaps ('-' and '.')\n", with_commas(t->repairs.gaps).s);
-    if (t->repairs.unknown) printf("changed  %s of 'J' and inner '*' to 'X'\n", with_commas(t->repairs.unknown).s);
-    printf("split    %s train, %s valid, %s test\n", with_commas(counts[SPLIT_TRAIN]).s,
-           with_commas(counts[SPLIT_VALID]).s, with_commas(counts[SPLIT_TEST]).s);
-    printf("wrote    %s\n", o->out.s);
+static void write_set(Corpus* c, Intake* intake, const Options* o) {
+    meter_stage(&intake->meter, "writing the index");
+    c->tally.read = intake->records;
+    c->tally.repairs = intake->repairs;
+    corpus_sweep(c);
+    check_something_is_left(&c->tally, intake->error);
+    if (intake->error->set) return;
+    if (c->tally.clustered) members_gather(c);
+    Text summary = summary_json(&c->tally, o);
+    shard_writer_finish(&c->writer, summary.data);
+    free(summary.data);
+}
+
+// Whatever can fail at once does so before the long reading starts.
+static void start(Corpus* c, Intake* intake, ClusterMap* map, const Options* o) {
+    memset(c, 0, sizeof *c);
+    c->rules = o->rules;
+    c->tally.clustered = o->files[FILES_MAP].count > 0;
+    for (const FileList* list = o->files; list < o->files + ROLES; list++) {
+        for (int i = 0; i < list->count; i++) meter_expect(&intake->meter, list->paths[i]);
+    }
+    map->input = NULL;
+    if (c->tally.clustered) cluster_map_open(map, o->files[FILES_MAP].paths[0], intake->error);
+    shard_writer_open(&c->writer, o->out, intake->error);
+    if (!o->overwrite && path_exists(path_in(o->out.s, SHARDS_MANIFEST).s)) {
+        error_set(intake->error, "%s already holds shards; add --overwrite to replace them, or give another --out",
+                  o->out.s);
+    }
+    shard_writer_clean_up_on_signals(&c->writer);
 }
 
 static void make_shards(const Options* o, Error* error) {
-    if (!o->overwrite && path_exists(path_in(o->out.s, SHARDS_MANIFEST).s)) {
-        DIE("%s already holds shards; add --overwrite to replace them, or give another --out", o->out.s);
-    }
-    for (int i = 0; i < o->fasta.count; i++) {  // a mistyped last name should not cost the hour spent on the first
-        const char* path = o->fasta.paths[i];
-        if (strcmp(path, "-") != 0 && access(path, R_OK) != 0) DIE("%s: %s; check --fasta", path, strerror(errno));
-    }
-    ShardWriter writer;
-    shard_writer_open(&writer, o->out, error);
-    Tally tally = {0, 0, 0, INT64_MAX, 0, {0, 0}};
-    for (int i = 0; i < o->fasta.count && !error->set; i++) add_file(&writer, &tally, o->fasta.paths[i], error);
-    if (writer.num_entries == 0)
-        error_set(error, "%s: no record has a sequence; give protein FASTA", o->fasta.paths[0]);
-
-    int64_t counts[SPLITS] = {0};
-    assign_splits(counts, writer.entries, writer.num_entries, o);
-    if (counts[SPLIT_TRAIN] == 0) {
-        error_set(error, "every protein was held out; give more, or lower --valid-fraction and --test-fraction");
-    }
-    Text summary = summary_json(&tally, o);
-    shard_writer_finish(&writer, summary.data);
-    shard_writer_close(&writer);
-    free(summary.data);
-    if (!error->set) print_summary(&tally, counts, o);
+    Corpus c;
+    ClusterMap map;
+    Intake intake = {meter_start(), o->column.s[0] ? o->column.s : NULL, 0, {0, 0}, error};
+    start(&c, &intake, &map, o);
+    read_representatives(&c, &intake, o);
+    if (c.tally.clustered) read_members(&c, &intake, &map, &o->files[FILES_MEMBERS]);
+    exclusions_close(&c.exclusions, &c.tally.unmatched[ODD_EXCLUSION]);
+    if (!error->set) write_set(&c, &intake, o);
+    shard_writer_close(&c.writer);
+    cluster_map_close(&map);
+    meter_clear(&intake.meter);
+    if (!error->set) tally_print(&c.tally), printf("wrote    %s\n", o->out.s);
+    free(c.ids), free(c.tally.of_length);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -209,12 +224,15 @@ int main(int argc, char** argv) {
     program_start("prepro_uniref");
     Options options = parse_options(argc, argv);
     Error error = NO_ERROR;
+    for (int role = 0; role < ROLES; role++) {
+        files_expand(&options.files[role], phrase("--%.20s", nth_word(ROLE_NAMES, role).s).s, &error);
+    }
     if (options.dump.s[0]) {
         dump_shards(&options, &error);
-    } else {
+    } else if (!error.set) {
         make_shards(&options, &error);
     }
-    free(options.fasta.paths);
+    for (int role = 0; role < ROLES; role++) files_free(&options.files[role]);
     die_on(&error);
     finish_stdout();
     return 0;

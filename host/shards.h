@@ -23,6 +23,9 @@ enum {
     ADDRESS_OFFSET_BITS = 40  // a record's address is its file's number, above its offset in that file
 };
 
+static inline int64_t address_file(uint64_t address) { return (int64_t)(address >> ADDRESS_OFFSET_BITS); }
+static inline int64_t address_offset(uint64_t address) { return (int64_t)(address % (1ULL << ADDRESS_OFFSET_BITS)); }
+
 typedef enum { SPLIT_TRAIN, SPLIT_VALID, SPLIT_TEST, SPLITS } SplitName;
 
 static inline const char* split_name(int split) {
@@ -182,8 +185,7 @@ typedef struct {
 static inline bool shards_read(Record* r, const Shards* shards, int split, int64_t record, int vocabulary,
                                Error* error) {
     uint64_t address = shards->splits[split].addresses[record];
-    int64_t number = (int64_t)(address >> ADDRESS_OFFSET_BITS);
-    int64_t offset = (int64_t)(address & ((1ULL << ADDRESS_OFFSET_BITS) - 1));
+    int64_t number = address_file(address), offset = address_offset(address);
     r->length = shards->splits[split].lengths[record];
     RecordHeader header;
     int64_t id_at = (int64_t)sizeof header + r->length;

@@ -1,0 +1,121 @@
+// Finds sequences and ids again among hundreds of millions, by 64-bit keys that stand in for them.
+#ifndef HOST_KEYS_H
+#define HOST_KEYS_H
+
+#include "../esm2.cuh"
+#include "text.h"
+
+// A key starts as the length, and takes in eight bytes a step. A sequence's key decides its split, so shards that are
+// made again rely on this staying as it is.
+static inline uint64_t key_step(uint64_t key, uint64_t word) { return random_bits(random_bits(key, 0), word); }
+
+static inline uint64_t key_of(const char* text, size_t length) {
+    uint64_t key = length;
+    for (size_t first = 0; first < length; first += 8) {
+        uint64_t word = 0;
+        for (size_t i = 0; i < 8 && first + i < length; i++) word |= (uint64_t)(uint8_t)text[first + i] << 8 * i;
+        key = key_step(key, word);
+    }
+    return key;
+}
+
+// MMseqs2 cuts "sp|P12345|NAME" down to the accession, so the two count as one id. The key of no id is 0.
+static inline uint64_t key_of_id(const char* id) {
+    static const char* const databases[] = {"sp|", "tr|", "gb|", "ref|", "lcl|"};
+    const char* bar = strchr(id, '|');
+    for (size_t i = 0; bar && i < sizeof databases / sizeof *databases; i++) {
+        if (starts_with(id, databases[i])) return key_of(bar + 1, strcspn(bar + 1, "|"));
+    }
+    return key_of(id, strlen(id));
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// A hash table over items that lie in somebody else's array. It holds only their numbers, which is what keeps it small.
+
+typedef struct {
+    uint32_t* slots;  // an item's number + 1, or 0. The owner frees them.
+    int64_t size, room;
+    const char* keys;  // item i has its key at keys + i * stride
+    size_t stride;
+} Lookup;
+
+// With room for this many items, at 6.2 bytes each.
+static inline Lookup lookup_create(int64_t room, const uint64_t* first_key, size_t stride) {
+    int64_t size = room * 31 / 20 + 1;
+    Lookup table = {NEW(uint32_t, size), size, room, (const char*)first_key, stride};
+    return table;
+}
+
+// Where the search for a key starts: its place between 0 and 2^64, scaled to the table.
+static inline uint32_t* lookup_home(const Lookup* table, uint64_t key) {
+    return table->slots + (int64_t)((double)(int64_t)(key >> 24) * 0x1p-40 * (double)table->size);
+}
+
+// The slot of the item with this key, or else the free one where it belongs.
+static inline uint32_t* lookup_slot(const Lookup* table, uint64_t key) {
+    uint32_t* slot = lookup_home(table, key);
+    while (*slot && *(const uint64_t*)(table->keys + (*slot - 1) * table->stride) != key) {
+        if (++slot == table->slots + table->size) slot = table->slots;
+    }
+    return slot;
+}
+
+// The item's number, or -1.
+static inline int64_t lookup_find(const Lookup* table, uint64_t key) {
+    return table->slots ? (int64_t)*lookup_slot(table, key) - 1 : -1;
+}
+
+// A large table's time is all waiting for memory. So a loop over the items up to `end` calls this at each item i, to
+// ask for the slots of one far ahead, and for the keys in the slots of one nearer.
+static inline void lookup_look_ahead(const Lookup* table, int64_t i, int64_t end) {
+    if (i + 32 >= end) return;
+    __builtin_prefetch(lookup_home(table, *(const uint64_t*)(table->keys + (size_t)(i + 32) * table->stride)));
+    const uint32_t* slot = lookup_home(table, *(const uint64_t*)(table->keys + (size_t)(i + 16) * table->stride));
+    for (; slot < table->slots + table->size && *slot; slot++) {
+        __builtin_prefetch(table->keys + (*slot - 1) * table->stride);
+    }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// A set that grows, and numbers its keys in the order they came. It starts as all zeros.
+
+typedef struct {
+    uint64_t* keys;
+    int64_t count;
+    Lookup lookup;
+} KeySet;
+
+static inline int64_t keys_find(const KeySet* set, uint64_t key) { return lookup_find(&set->lookup, key); }
+
+// The old table goes before the new one comes, so that there is no peak in memory.
+static inline void keys_grow(KeySet* set) {
+    int64_t room = set->count + set->count / 2 + 16;
+    if (set->count >= UINT32_MAX - 1) DIE("over 2^32 - 2 different ids; give fewer");
+    if (room >= UINT32_MAX) room = UINT32_MAX - 1;
+    free(set->lookup.slots);
+    set->keys = (uint64_t*)checked(realloc(set->keys, sizeof *set->keys * (size_t)room));
+    set->lookup = lookup_create(room, set->keys, sizeof *set->keys);
+    for (int64_t i = 0; i < set->count; i++) {
+        lookup_look_ahead(&set->lookup, i, set->count);
+        *lookup_slot(&set->lookup, set->keys[i]) = (uint32_t)i + 1;
+    }
+}
+
+// Returns the key's number, whether it is new or not.
+static inline int64_t keys_add(KeySet* set, uint64_t key) {
+    if (set->count == set->lookup.room) keys_grow(set);
+    uint32_t* slot = lookup_slot(&set->lookup, key);
+    if (!*slot) {
+        set->keys[set->count++] = key;
+        *slot = (uint32_t)set->count;
+    }
+    return (int64_t)*slot - 1;
+}
+
+static inline void keys_free(KeySet* set) {
+    free(set->keys);
+    free(set->lookup.slots);
+    memset(set, 0, sizeof *set);
+}
+
+#endif

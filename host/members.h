@@ -1,0 +1,264 @@
+// Fills the training clusters of a corpus with their members, by a cluster map.
+//
+// The map is read first, so that a wrong one fails early, and so that a member which nobody wants is never written.
+#ifndef HOST_MEMBERS_H
+#define HOST_MEMBERS_H
+
+#include "cluster_map.h"
+#include "corpus.h"
+
+typedef struct {
+    Corpus* corpus;
+    KeySet ids;            // of the map's members
+    uint32_t* cluster_of;  // (ids.count)
+    int64_t capacity;
+    uint8_t* found;   // (ids.count) a bit each: whether a record has this id
+    FILE* names;      // those ids as text, in order: too many for memory, and wanted only as examples
+    KeySet held_out;  // the sequences of validation and test
+} Members;
+
+// What becomes of the members under this representative. Its own length is no reason to drop them.
+static inline Fate cluster_fate(const IndexEntry* representative) {
+    if (representative->dropped == DROP_EXCLUDED) return DROP_EXCLUDED;
+    return representative->split != SPLIT_TRAIN || representative->dropped == DROP_HELD_OUT ? DROP_HELD_OUT : KEPT;
+}
+
+// When two clusters claim one id or sequence: the one that keeps it out of training, and otherwise either, but the
+// same whichever came first.
+static inline bool cluster_wins(const Corpus* c, uint32_t cluster, uint32_t rival) {
+    const IndexEntry *a = &c->writer.entries[cluster], *b = &c->writer.entries[rival];
+    if (a->given != b->given) return a->given;
+    return cluster_fate(a) != cluster_fate(b) ? cluster_fate(a) > cluster_fate(b) : a->hash < b->hash;
+}
+
+// Keeps a cluster out of all splits, because it overlaps a held-out one.
+static inline void cluster_withdraw(IndexEntry* representative) {
+    if (!representative->given && representative->dropped != DROP_EXCLUDED) representative->dropped = DROP_HELD_OUT;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The map
+
+// Finds representatives by id. `shared` gets the ids that several different ones have.
+static inline Lookup members_index_clusters(Corpus* c, KeySet* shared) {
+    IndexEntry* entries = c->writer.entries;
+    Lookup by_id = lookup_create(c->representatives, c->ids, sizeof *c->ids);
+    for (int64_t i = 0; i < c->representatives; i++) {
+        lookup_look_ahead(&by_id, i, c->representatives);
+        if (!c->ids[i]) continue;
+        uint32_t* slot = lookup_slot(&by_id, c->ids[i]);
+        if (*slot && entries[*slot - 1].cluster != entries[i].cluster) keys_add(shared, c->ids[i]);
+        if (!*slot || cluster_wins(c, entries[i].cluster, entries[*slot - 1].cluster)) *slot = (uint32_t)i + 1;
+    }
+    for (int64_t i = 0; i < c->representatives && shared->count > 0; i++) {
+        if (keys_find(shared, c->ids[i]) < 0) continue;
+        IndexEntry *own = &entries[entries[i].cluster],
+                   *winner = &entries[entries[lookup_find(&by_id, c->ids[i])].cluster];
+        if (cluster_fate(winner) == DROP_HELD_OUT && own->split != winner->split) cluster_withdraw(own);
+    }
+    return by_id;
+}
+
+static inline void members_link(Members* m, const Lookup* by_id, uint32_t cluster, const char* member) {
+    Corpus* c = m->corpus;
+    uint64_t id = key_of_id(member);
+    __builtin_prefetch(lookup_home(by_id, id));
+    int64_t known = m->ids.count, link = keys_add(&m->ids, id);
+    if (link < known && m->cluster_of[link] == cluster) return;
+    if (link < known) {
+        unmatched_add(&c->tally.unmatched[ODD_TWICE], member);
+        if (cluster_wins(c, cluster, m->cluster_of[link])) m->cluster_of[link] = cluster;
+    } else {
+        RESERVE(uint32_t, m->cluster_of, m->capacity, link + 1);
+        m->cluster_of[link] = cluster;
+        (void)fwrite(member, 1, strlen(member) + 1, m->names);  // at worst an example is lost
+    }
+    int64_t twin = lookup_find(by_id, id);
+    if (twin < 0 || c->writer.entries[twin].cluster == cluster) return;
+    if (c->writer.entries[c->writer.entries[twin].cluster].given) {
+        cluster_withdraw(&c->writer.entries[cluster]);
+    } else {
+        unmatched_add(&c->tally.unmatched[ODD_BOTH], member);
+    }
+}
+
+static inline void members_read_pairs(Members* m, ClusterMap* map, Meter* meter, Error* error) {
+    Corpus* c = m->corpus;
+    KeySet shared;
+    memset(&shared, 0, sizeof shared);
+    Lookup by_id = members_index_clusters(c, &shared);
+    uint64_t last_id = 0;
+    int64_t cluster = -1;
+    while (cluster_map_next(map, error)) {
+        uint64_t id = key_of_id(map->cluster);
+        if (id != last_id) {
+            int64_t named = lookup_find(&by_id, last_id = id);
+            cluster = named < 0 ? -1 : (int64_t)c->writer.entries[named].cluster;
+        }
+        if (keys_find(&shared, id) >= 0) unmatched_add(&c->tally.unmatched[ODD_SHARED], map->cluster);
+        if (cluster < 0) unmatched_add(&c->tally.unmatched[ODD_MAP_CLUSTER], map->cluster);
+        if (cluster >= 0) members_link(m, &by_id, (uint32_t)cluster, map->member);
+        if (map->pairs % 4096 == 0) meter_update(meter, "pairs of the map", map->pairs, map->input->bytes_read);
+    }
+    keys_free(&shared);
+    free(by_id.slots);
+}
+
+// After corpus_settle. End with members_close, whatever happens.
+static inline void members_open(Members* m, Corpus* c, ClusterMap* map, Meter* meter, Error* error) {
+    memset(m, 0, sizeof *m);
+    m->corpus = c;
+    if (error->set) return;
+    Path names = path_in(c->writer.staging.s, "member-ids");
+    m->names = fopen(names.s, "w+b");
+    if (!m->names || unlink(names.s) != 0) write_failed(error, names.s);
+    if (!error->set) members_read_pairs(m, map, meter, error);
+    meter->finished += map->input->bytes_read;
+    c->tally.incomplete_lines = map->incomplete;
+    free(c->ids);
+    c->ids = NULL;
+    m->found = NEW(uint8_t, m->ids.count / 8 + 1);
+    for (int64_t i = 0; i < c->representatives; i++) {
+        const IndexEntry* e = &c->writer.entries[i];
+        if (e->split != SPLIT_TRAIN && e->cluster == i) keys_add(&m->held_out, e->hash);
+    }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The members
+
+static inline void members_take(void* context, const Protein* p) {
+    Members* m = (Members*)context;
+    Corpus* c = m->corpus;
+    int64_t link = keys_find(&m->ids, key_of_id(p->id));
+    if (link >= 0) m->found[link / 8] |= (uint8_t)(1 << link % 8);
+    if (link < 0) unmatched_add(&c->tally.unmatched[ODD_MEMBER], p->id);
+    bool excluded = p->length > 0 && exclusions_match(&c->exclusions, p);
+    Fate fate = link < 0 ? DROP_UNMATCHED : fate_by_length(&c->rules, p->length);
+    if (fate != KEPT) {
+        c->tally.fates[fate]++;
+        return;
+    }
+    uint32_t cluster = m->cluster_of[link];
+    fate = excluded ? DROP_EXCLUDED : cluster_fate(&c->writer.entries[cluster]);
+    if (fate == KEPT && keys_find(&m->held_out, p->key) >= 0) fate = DROP_HELD_OUT;
+    IndexEntry* e = corpus_enter(c, p, fate);
+    if (e) e->cluster = cluster;
+}
+
+// Counts the map's members that never came, and frees the map.
+static inline void members_close(Members* m) {
+    Unmatched* missing = &m->corpus->tally.unmatched[ODD_MAP_MEMBER];
+    char* name = NULL;
+    size_t room = 0;
+    for (int64_t i = 0; i < m->ids.count; i++) missing->count += !(m->found[i / 8] >> i % 8 & 1);
+    bool readable = m->names && fseeko(m->names, 0, SEEK_SET) == 0;
+    for (int64_t i = 0; readable && i < m->ids.count && missing->shown < EXAMPLES && missing->shown < missing->count;
+         i++) {
+        readable = getdelim(&name, &room, '\0', m->names) > 0;
+        if (readable && !(m->found[i / 8] >> i % 8 & 1)) unmatched_example(missing, name);
+    }
+    if (m->names) (void)fclose(m->names);
+    keys_free(&m->ids), keys_free(&m->held_out);
+    free(name), free(m->cluster_of), free(m->found);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The clusters
+
+// Leaves one of each sequence among the members, and none if one of them is kept out of training. That also holds
+// against a representative, which could otherwise train in its members' place.
+static inline void members_drop_duplicates(Corpus* c) {
+    IndexEntry* entries = c->writer.entries;
+    int64_t end = c->writer.num_entries;
+    Lookup seen = corpus_lookup(c, end - c->representatives);
+    for (int64_t i = c->representatives; i < end; i++) {
+        lookup_look_ahead(&seen, i, end);
+        uint32_t* slot = lookup_slot(&seen, entries[i].hash);
+        if (!*slot || cluster_wins(c, entries[i].cluster, entries[*slot - 1].cluster)) *slot = (uint32_t)i + 1;
+    }
+    for (int64_t i = 0; i < end; i++) {
+        lookup_look_ahead(&seen, i, end);
+        IndexEntry* e = &entries[i];
+        int64_t winner = e->dropped || e->split != SPLIT_TRAIN ? -1 : lookup_find(&seen, e->hash);
+        if (winner < 0 || winner == i) continue;
+        e->dropped = entries[winner].dropped || i < c->representatives ? (Fate)entries[winner].dropped : DROP_DUPLICATE;
+    }
+    free(seen.slots);
+}
+
+static inline uint64_t member_draw(const IndexEntry* e, const Rules* rules) {
+    return random_bits(random_bits((uint64_t)rules->seed, 1), e->hash);
+}
+
+static inline int compare_draws(const void* left, const void* right) {
+    uint64_t a = *(const uint64_t*)left, b = *(const uint64_t*)right;
+    return (a > b) - (a < b);
+}
+
+// A cluster with too many members keeps those with the lowest draws: a uniform sample, whatever their order.
+static inline void members_sample_down(Corpus* c, const uint32_t* sizes) {
+    IndexEntry *first = c->writer.entries + c->representatives, *end = c->writer.entries + c->writer.num_entries;
+    int64_t most = c->rules.max_members;
+    uint32_t total = 0, *starts = NEW(uint32_t, c->representatives);  // of the large clusters' draws, filled backwards
+    for (int64_t i = 0; i < c->representatives; i++) starts[i] = total += sizes[i] > most ? sizes[i] : 0;
+    uint64_t* draws = NEW(uint64_t, total);
+    for (const IndexEntry* e = first; e < end && total > 0; e++) {
+        if (!e->dropped && sizes[e->cluster] > most) draws[--starts[e->cluster]] = member_draw(e, &c->rules);
+    }
+    for (int64_t i = 0; i < c->representatives; i++) {
+        if (sizes[i] > most) qsort(draws + starts[i], sizes[i], sizeof *draws, compare_draws);
+    }
+    for (IndexEntry* e = first; e < end && total > 0; e++) {
+        if (e->dropped || sizes[e->cluster] <= most) continue;
+        if (member_draw(e, &c->rules) >= draws[starts[e->cluster] + most]) e->dropped = DROP_SURPLUS;
+    }
+    free(starts), free(draws);
+}
+
+// After members_close. Returns how many members there are to train on.
+static inline int64_t members_settle(Corpus* c) {
+    corpus_exclude(c);
+    members_drop_duplicates(c);
+    IndexEntry* entries = c->writer.entries;
+    uint32_t* sizes = NEW(uint32_t, c->representatives);
+    int64_t members = 0;
+    for (int64_t i = c->representatives; i < c->writer.num_entries; i++) {
+        if (!entries[i].dropped) sizes[entries[i].cluster]++, members++;
+    }
+    members_sample_down(c, sizes);
+    for (int64_t i = 0; i < c->representatives; i++) {
+        if (entries[i].dropped || entries[i].split != SPLIT_TRAIN) continue;
+        if (sizes[i] > 0) entries[i].dropped = DROP_REPLACED;
+        c->tally.alone += sizes[i] == 0;
+    }
+    free(sizes);
+    return members;
+}
+
+// After corpus_sweep. Puts each cluster's entries side by side, by a counting sort that needs no second array:
+// `cluster` first becomes the entry's place, and then each swap puts one entry there.
+static inline void members_gather(Corpus* c) {
+    IndexEntry* entries = c->writer.entries;
+    int64_t n = c->writer.num_entries;
+    uint32_t* next = NEW(uint32_t, c->representatives + 1);
+    for (int64_t i = 0; i < n; i++) {
+        entries[i].starts_cluster = next[entries[i].cluster + 1]++ == 0;
+        c->tally.clusters[entries[i].split] += entries[i].starts_cluster;
+    }
+    for (int64_t i = 0; i < c->representatives; i++) next[i + 1] += next[i];
+    for (int64_t i = 0; i < n; i++) entries[i].cluster = next[entries[i].cluster]++;
+    free(next);
+    // Sweeps, and not one cycle after another: their swaps do not wait for each other's memory.
+    for (int64_t first = 0; first < n;) {
+        for (int64_t i = first; i < n; i++) {
+            if (i + 16 < n) __builtin_prefetch(&entries[entries[i + 16].cluster]);
+            IndexEntry moving = entries[i];
+            entries[i] = entries[moving.cluster];
+            entries[moving.cluster] = moving;
+        }
+        while (first < n && entries[first].cluster == first) first++;
+    }
+}
+
+#endif
