@@ -2,6 +2,9 @@
 //
 // What a step holds follows from the seed and its sample numbers alone. So each coming step is prepared by a thread
 // of its own that shares nothing with the others, and to wait for a step is to join its thread.
+//
+// On a network file system a read takes milliseconds, however small it is, and a GPU can use 7,000 proteins a second.
+// So a step's thread has several readers fetch its proteins, and their waits overlap.
 #ifndef HOST_LOADER_H
 #define HOST_LOADER_H
 
@@ -10,7 +13,27 @@
 #include "../esm2.cuh"
 #include "shards.h"
 
-enum { STEPS_AHEAD = 4 };
+enum { STEPS_AHEAD = 4, MAX_READERS = 16, FEWEST_READS = 4, TASK_STACK_BYTES = 1 << 20 };
+
+// Work that goes on beside ours. If the system has no thread to spare (`ulimit -u`), it is done on the spot.
+typedef struct {
+    pthread_t thread;
+    bool threaded;
+} Task;
+
+static inline void task_start(Task* task, void* (*work)(void*), void* argument) {
+    pthread_attr_t attributes;
+    if (pthread_attr_init(&attributes) != 0) abort();
+    (void)pthread_attr_setstacksize(&attributes, TASK_STACK_BYTES);  // the default follows `ulimit -s`, and may be vast
+    task->threaded = pthread_create(&task->thread, &attributes, work, argument) == 0;
+    (void)pthread_attr_destroy(&attributes);
+    if (!task->threaded) work(argument);
+}
+
+static inline void task_finish(Task* task) {
+    if (task->threaded && pthread_join(task->thread, NULL) != 0) abort();
+    task->threaded = false;
+}
 
 typedef struct {
     const Shards* shards;
@@ -26,7 +49,7 @@ typedef struct {
 
 typedef struct {
     Sample sample;
-    int64_t record;
+    int64_t cluster, record;
     int micro_batch;
 } Drawn;
 
@@ -40,7 +63,7 @@ typedef struct {
     Token* storage;  // of the samples' tokens and targets
     int64_t capacity;
     Error error;
-    pthread_t thread;
+    Task task;
     bool running;
 } Step;
 
@@ -49,21 +72,30 @@ static inline int compare_longest_first(const void* left, const void* right) {
     return a->length != b->length ? b->length - a->length : (a->number > b->number) - (a->number < b->number);
 }
 
-static inline int64_t record_of_sample(const Split* split, uint64_t seed, int64_t number) {
-    const uint32_t* members = &split->cluster_starts[esm2_sample_cluster(seed, number, split->clusters)];
+static inline int64_t record_in_cluster(const Split* split, uint64_t seed, int64_t number, int64_t cluster) {
+    const uint32_t* members = &split->cluster_starts[cluster];
     return members[0] + esm2_sample_member(seed, number, members[1] - members[0]);
 }
 
-// Picks the step's records. The index has their lengths, so nothing is read yet.
+static inline int64_t record_of_sample(const Split* split, uint64_t seed, int64_t number) {
+    return record_in_cluster(split, seed, number, esm2_sample_cluster(seed, number, split->clusters));
+}
+
+// Picks the step's records. The index has their lengths, so nothing is read yet. It is far larger than any cache,
+// and every rank looks up every protein: in three short loops, the processor can wait for many look-ups at once.
 static inline void step_draw(Step* step) {
     const LoaderPlan* plan = step->plan;
     const Split* split = &plan->shards->splits[plan->split];
+    Drawn* end = step->drawn + step->all_proteins;
+    for (Drawn* d = step->drawn; d < end; d++) {
+        d->sample.number = step->first + (d - step->drawn);
+        d->cluster = esm2_sample_cluster(plan->seed, d->sample.number, split->clusters);
+    }
+    for (Drawn* d = step->drawn; d < end; d++) {
+        d->record = record_in_cluster(split, plan->seed, d->sample.number, d->cluster);
+    }
     step->all_tokens = 0;
-    for (int i = 0; i < step->all_proteins; i++) {
-        Drawn* d = &step->drawn[i];
-        int64_t number = step->first + i;
-        d->record = record_of_sample(split, plan->seed, number);
-        d->sample.number = number;
+    for (Drawn* d = step->drawn; d < end; d++) {
         d->sample.length = esm2_sample_length(split->lengths[d->record], plan->max_length);
         step->all_tokens += d->sample.length;
     }
@@ -108,6 +140,50 @@ static inline bool step_deal(Step* step, int count) {
     return fits;
 }
 
+// One of a step's readers. It makes the samples first, first + stride, and so on.
+typedef struct {
+    const Step* step;
+    int first, stride;
+    Error error;
+    Task task;
+} StepReader;
+
+static inline void* step_read_some(void* argument) {
+    StepReader* reader = (StepReader*)argument;
+    const LoaderPlan* plan = reader->step->plan;
+    Record record = {NULL, NULL, 0, 0, NULL, 0};
+    for (int i = reader->first; i < reader->step->proteins; i += reader->stride) {
+        Drawn* d = &reader->step->drawn[i];
+        if (!shards_read(&record, plan->shards, plan->split, d->record, VOCAB, &reader->error)) break;
+        esm2_make_sample(&d->sample, record.tokens, record.length, plan->max_length, plan->seed, d->sample.number);
+    }
+    free(record.buffer);
+    return NULL;
+}
+
+// Each sample has its place before any is read, so it does not matter which reader is quickest.
+static inline void step_read(Step* step) {
+    RESERVE(Token, step->storage, step->capacity, 2 * step->tokens);
+    Token* next = step->storage;
+    for (Drawn* d = step->drawn; d < step->drawn + step->proteins; d++) {
+        d->sample.tokens = next;
+        d->sample.targets = next + d->sample.length;
+        next = d->sample.targets + d->sample.length;
+    }
+    int count = (step->proteins + FEWEST_READS - 1) / FEWEST_READS;
+    if (count > MAX_READERS) count = MAX_READERS;
+    StepReader* readers = NEW(StepReader, count);
+    for (int i = 0; i < count; i++) {
+        readers[i].step = step, readers[i].first = i, readers[i].stride = count;
+        task_start(&readers[i].task, step_read_some, &readers[i]);
+    }
+    for (int i = 0; i < count; i++) {
+        task_finish(&readers[i].task);
+        if (!step->error.set) step->error = readers[i].error;
+    }
+    free(readers);
+}
+
 static inline void* step_prepare(void* argument) {
     Step* step = (Step*)argument;
     const LoaderPlan* plan = step->plan;
@@ -115,19 +191,7 @@ static inline void* step_prepare(void* argument) {
     step_take_share(step);
     step->micro_batches = (int)((step->tokens + plan->max_tokens - 1) / plan->max_tokens);
     while (!step_deal(step, step->micro_batches)) step->micro_batches++;
-
-    RESERVE(Token, step->storage, step->capacity, 2 * step->tokens);
-    Token* next = step->storage;
-    Record record = {NULL, NULL, 0, 0, NULL, 0};
-    for (Drawn* d = step->drawn; d < step->drawn + step->proteins; d++) {
-        if (!shards_read(&record, plan->shards, plan->split, d->record, VOCAB, &step->error)) break;
-        Sample* s = &d->sample;
-        s->tokens = next;
-        s->targets = s->tokens + s->length;
-        next = s->targets + s->length;
-        esm2_make_sample(s, record.tokens, record.length, plan->max_length, plan->seed, s->number);
-    }
-    free(record.buffer);
+    step_read(step);
     return NULL;
 }
 
@@ -152,14 +216,13 @@ static inline void loader_start_step(Loader* loader, Step* step) {
     step->first = loader->next_sample;
     step->all_proteins = left < loader->plan.batch_size ? (int)left : loader->plan.batch_size;
     loader->next_sample += step->all_proteins;
-    int status = pthread_create(&step->thread, NULL, step_prepare, step);
-    if (status != 0) DIE("cannot start a loader thread: %s; see `ulimit -u`", strerror(status));
+    task_start(&step->task, step_prepare, step);
     step->running = true;
 }
 
 static inline bool loader_join_step(Step* step) {
     if (!step->running) return false;
-    if (pthread_join(step->thread, NULL) != 0) abort();
+    task_finish(&step->task);
     step->running = false;
     return true;
 }
