@@ -1,11 +1,12 @@
-# make            builds prepro_uniref, train_esm2 and test_esm2
-# make train_esm2cu test_esm2cu    builds them for NVIDIA GPUs
+# make            builds prepro_uniref, train_esm2, infer_esm2 and test_esm2
+# make train_esm2cu infer_esm2cu test_esm2cu    builds them for NVIDIA GPUs
 # make gpu-check  tests and times everything on a GPU; make gpusim builds the simulator, for machines without one
 # make demo       preprocesses a sample of real proteins and trains a tiny model, under demo/
 # make test       runs every test that this machine's tools allow; make test-full adds the slow ones
 # make fuzz       fuzzes each reader for five minutes; needs clang
 # make slurm-check  runs the sbatch files under a private one-node Slurm
 # make bench      measures speed and memory beside PyTorch
+# make tutorial   brings the numbers and links of docs/tutorial.md up to date
 # make lint       runs the linters; make format fixes the layout
 #
 # Options; changing one rebuilds:
@@ -53,11 +54,11 @@ DEFINES := -D_FILE_OFFSET_BITS=64 $(if $(BLAS),-DESM2_CBLAS) $(if $(filter plain
 COMPILE := $(CC) -std=gnu11 $(CPPFLAGS) $(CFLAGS) $(ARCH) $(or $(OPENMP),-fopenmp-simd) -pthread $(MATH) $(WARNINGS) $(DEFINES)
 LIBRARIES := $(LDFLAGS) $(BLAS) -lz -lm
 
-PROGRAMS := prepro_uniref train_esm2 test_esm2
+PROGRAMS := prepro_uniref train_esm2 test_esm2 infer_esm2
 GPU_PROGRAMS := train_esm2cu test_esm2cu infer_esm2cu
 HEADERS := esm2.cuh $(wildcard cpu/*.h host/*.h)
 
-.PHONY: all demo test test-full fuzz gpusim gpu-check slurm-check bench lint format clean always
+.PHONY: all demo test test-full fuzz gpusim gpu-check slurm-check bench tutorial lint format clean always
 .DELETE_ON_ERROR:
 
 all: $(PROGRAMS)
@@ -68,7 +69,8 @@ prepro_uniref: prepro_uniref.c $(HEADERS) build/options
 train_esm2 test_esm2 infer_esm2: %: %.cu $(HEADERS) build/options
 	$(COMPILE) -x c $< -x none -o $@ $(LIBRARIES) $(if $(findstring train,$@),$(MPI_FLAGS))
 
-build/%: dev/bench/%.c $(HEADERS) build/options
+vpath %.c dev/bench dev/tutorial
+build/%: %.c $(HEADERS) build/options
 	$(COMPILE) $< -o $@ $(LIBRARIES)
 
 # Holds the command line, and is touched only when that changes.
@@ -168,9 +170,13 @@ fuzz:
 slurm-check: all
 	dev/slurm/check.sh
 
-bench: prepro_uniref train_esm2 build/peak build/balance
+bench: all build/peak build/balance
 	$(VENV)/bin/python dev/bench/speed.py
+	$(VENV)/bin/python dev/bench/embed.py
 	$(if $(MPI),$(PYTHON) dev/bench/ranks.py)
+
+tutorial: build/walk
+	build/walk | $(PYTHON) dev/tutorial/refresh.py
 
 lint:
 	dev/lint.sh

@@ -45,7 +45,7 @@ REAL = Scale(
     {"8m": 2048, "650m": 256},
     "--recipe 8m --global-batch-size 64 --num-steps 300 --lr 1e-3 --max-val-proteins 64",
     [],
-    ["test_gpu.References", "test_gpu.Training"],
+    ["test_gpu.References", "test_gpu.Training", "test_infer_answers.GpuBf16"],
 )
 REHEARSAL = Scale(
     ["tiny"],
@@ -148,8 +148,8 @@ class Check:
         return card
 
     def build(self) -> str:
-        shared = "train_esm2 test_esm2 test_kernels test_model"
-        self.run(*self.make("BF16", f"{shared} kernels"), "prepro_uniref", "train_esm2")
+        shared = "train_esm2 infer_esm2 test_esm2 test_kernels test_model"
+        self.run(*self.make("BF16", f"{shared} kernels"), "prepro_uniref", "train_esm2", "infer_esm2")
         self.run(*self.make("FP32", shared))
         shards = self.scratch / "shards"
         self.run("./prepro_uniref", "--fasta", "dev/data/proteins.fasta.gz", "--out", shards, "--valid-fraction", 0.05)
@@ -177,7 +177,7 @@ class Check:
 
     def tests(self) -> str:
         where = {"GPU_RUNNER": shlex.join(self.runner), "GPU_BUILDS": str(self.programs.relative_to(ROOT))}
-        command = [sys.executable, "dev/tests/run.py", "--no-skips", *self.scale.tests]
+        command = [sys.executable, "dev/tests/run.py", "--full", "--no-skips", *self.scale.tests]
         return self.run(*command, seconds=150, env=where).splitlines()[-1]
 
     def sanitizer(self) -> str:

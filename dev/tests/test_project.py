@@ -22,7 +22,7 @@ class Project(ProgramTest):
 
     def test_everything_compiles_as_cpp(self):
         need(shutil.which("g++"), "g++")
-        for source in ["prepro_uniref.c", "train_esm2.cu", "test_esm2.cu", "dev/example.c"]:
+        for source in ["prepro_uniref.c", "train_esm2.cu", "infer_esm2.cu", "test_esm2.cu", "dev/example.c"]:
             flags = "-std=c++17 -fsyntax-only -fopenmp -Wall -Wextra -Wpedantic -Werror -Wno-psabi -x c++"
             self.run_program("g++", *flags.split(), ROOT / source)
 
