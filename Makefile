@@ -6,6 +6,8 @@
 # make fuzz       fuzzes each reader for five minutes; needs clang
 # make slurm-check  runs the sbatch files under a private one-node Slurm
 # make bench      measures speed and memory beside PyTorch
+# make install    copies the programs, the header and the manual to PREFIX, by default /usr/local
+# make dist       packs the last commit as build/esm2.c-VERSION.tar.gz
 # make tutorial   brings the numbers and links of docs/tutorial.md up to date
 # make lint       runs the linters; make format fixes the layout
 #
@@ -58,7 +60,7 @@ PROGRAMS := prepro_uniref train_esm2 test_esm2 infer_esm2
 GPU_PROGRAMS := train_esm2cu test_esm2cu infer_esm2cu
 HEADERS := esm2.cuh $(wildcard cpu/*.h host/*.h)
 
-.PHONY: all demo test test-full fuzz gpusim gpu-check slurm-check bench tutorial lint format clean always
+.PHONY: all demo test test-full fuzz gpusim gpu-check slurm-check bench install dist tutorial lint format clean always
 .DELETE_ON_ERROR:
 
 all: $(PROGRAMS)
@@ -174,6 +176,24 @@ bench: all build/peak build/balance
 	$(VENV)/bin/python dev/bench/speed.py
 	$(VENV)/bin/python dev/bench/embed.py
 	$(if $(MPI),$(PYTHON) dev/bench/ranks.py)
+
+# GPU programs are installed if they have been built. The tests stay with the checkout, which has their references.
+PREFIX ?= /usr/local
+TO = $(DESTDIR)$(PREFIX)
+install: $(filter-out test_%,$(PROGRAMS) $(wildcard $(GPU_PROGRAMS)))
+	install -d "$(TO)/bin" "$(TO)/include/esm2.c/cpu" "$(TO)/share/doc/esm2.c/docs"
+	install $^ dev/download_uniref.sh "$(TO)/bin"
+	install -m 644 esm2.cuh "$(TO)/include/esm2.c"
+	install -m 644 cpu/*.h "$(TO)/include/esm2.c/cpu"
+	install -m 644 README.md LICENSE "$(TO)/share/doc/esm2.c"
+	install -m 644 docs/* "$(TO)/share/doc/esm2.c/docs"
+
+RELEASE = esm2.c-$(shell sed -n 's/.*ESM2_VERSION "\(.*\)"/\1/p' host/version.h)
+dist:
+	@test -e .git || { echo "make dist needs a git checkout" >&2; exit 1; }
+	@git diff --quiet HEAD || echo "warning: changes that are not committed are left out" >&2
+	@mkdir -p build
+	git archive --prefix=$(RELEASE)/ --output=build/$(RELEASE).tar.gz HEAD
 
 tutorial: build/walk
 	build/walk | $(PYTHON) dev/tutorial/refresh.py

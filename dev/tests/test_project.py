@@ -3,12 +3,25 @@
 import gzip
 import json
 import math
+import platform
 import shutil
 import sys
 from collections import Counter
 from pathlib import Path
 
-from support import ROOT, ProgramTest, build, copy_project, need, slow
+from support import (
+    CC,
+    ROOT,
+    TESTS,
+    VENV_PYTHON,
+    ProgramTest,
+    as_fasta,
+    build,
+    copy_project,
+    need,
+    random_proteins,
+    slow,
+)
 
 
 class Project(ProgramTest):
@@ -57,6 +70,67 @@ class Project(ProgramTest):
         copy_project(self.dir)
         self.make("-j2", "CC=clang", "CFLAGS=-O2 -Werror")
         self.run_program("./test_esm2")
+
+    @slow
+    def test_installed_from_the_tarball_or_a_clone_it_works_elsewhere(self):
+        need(shutil.which("git"), "git")
+        (self.dir / "origin").mkdir()
+        copy_project(self.dir / "origin")
+        git = ["git", "-C", "origin", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in [["init", "-q"], ["add", "."], ["commit", "-qm", "All"]]:
+            self.run_program(*git, *command)
+        self.make("-C", "origin", "dist")
+        [tarball] = (self.dir / "origin/build").glob("*.tar.gz")
+        release = tarball.name.removesuffix(".tar.gz")
+        self.run_program("tar", "xf", tarball)
+        self.run_program("git", "clone", "-q", (self.dir / "origin").as_uri(), "clone")
+        (self.dir / "p.fasta").write_text(as_fasta(random_proteins(50)))
+        for source in [release, "clone"]:
+            prefix = self.dir / f"from {source}"
+            self.make("-C", source, "-j2", "install", f"PREFIX={prefix}", "CFLAGS=-O1")
+            shutil.rmtree(self.dir / source)
+            for program in ["prepro_uniref", "train_esm2", "infer_esm2"]:
+                version = self.run_program(prefix / "bin" / program, "--version").stdout
+                self.assertEqual(version, f"{program} (esm2.c) {release.removeprefix('esm2.c-')}\n")
+            self.run_program(prefix / "bin/prepro_uniref", "--fasta", "p.fasta", "--overwrite")
+            self.run_program(prefix / "bin/train_esm2", "--recipe", "tiny", "--num-steps", 2, "--result-dir", source)
+            self.run_program(prefix / "bin/infer_esm2", "eval", "--model", f"{source}/last", "--fasta", "p.fasta")
+            (self.dir / "own.c").write_text(
+                "#include <esm2.c/esm2.cuh>\nint main(void) { return esm2_token('A') != 5; }"
+            )
+            self.run_program(CC, f"-I{prefix}/include", "own.c", "-lm")
+            self.run_program("./a.out")
+
+    @slow
+    def test_a_portable_build_runs_without_avx(self):
+        need(platform.machine() == "x86_64" and shutil.which("qemu-x86_64"), "qemu-user on x86-64")
+        copy_project(self.dir)
+        self.make("-j2", "prepro_uniref", "train_esm2", "test_esm2", "ARCH=-march=x86-64", "MPI=")
+        old_cpu = ["qemu-x86_64", "-cpu", "core2duo"]
+        self.run_program(*old_cpu, "./test_esm2", "dev/reference/head16")
+        (self.dir / "p.fasta").write_text(as_fasta(random_proteins(50)))
+        self.run_program(*old_cpu, "./prepro_uniref", "--fasta", "p.fasta")
+        self.run_program(*old_cpu, "./train_esm2", "--recipe", "tiny", "--num-steps", 1, "--global-batch-size", 2)
+
+    @slow
+    def test_an_arm_build_matches_the_references(self):
+        zlib = Path.home() / ".cache/esm2.c/arm64/usr"
+        need(shutil.which("qemu-aarch64") and zlib.exists(), "qemu-user, and zlib for Arm")
+        copy_project(self.dir)
+        paths = [f"CPPFLAGS=-I{zlib}/include", f"LDFLAGS=-static -L{zlib}/lib/aarch64-linux-gnu"]
+        self.make("test_esm2", "CC=aarch64-linux-gnu-gcc", "ARCH=", *paths)
+        self.assertIn("NEON", self.run_program("qemu-aarch64", "./test_esm2").stdout)
+
+    def test_runs_are_plotted(self):
+        need(VENV_PYTHON.exists(), "matplotlib")
+        rows = '{"step": 1, "loss": null, "lr": 0}\n{"step": 2, "skipped": "--skip-steps"}\n{"step": 3, "lo'
+        (self.dir / "running.jsonl").write_text(rows)
+        plot = [VENV_PYTHON, ROOT / "dev/plot.py", TESTS / "formats/v1/results", "running.jsonl"]
+        self.run_program(*plot, "--baseline", 2.7, "--out", "curves.svg")
+        for words in ["results, validation", "running.jsonl, training", "best without context", "Real tokens/s"]:
+            self.assertIn(words, (self.dir / "curves.svg").read_text())
+        (self.dir / "running.jsonl").write_text(rows + "\n")
+        self.assert_refused(plot, "running.jsonl:3")
 
 
 def loss_without_context(sequences):
