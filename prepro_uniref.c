@@ -115,7 +115,7 @@ static void read_members(Corpus* c, Intake* intake, ClusterMap* map, const FileL
     meter_stage(&intake->meter, "forming clusters");
     if (members_settle(c) > 0) return;
     meter_clear(&intake->meter);
-    note("warning: no member is left to train on; the map needs an id of --fasta first, then ids of --members");
+    note("warning: no member is left to train on; check that the map has the ids of --members");
 }
 
 static void check_something_is_left(const Tally* t, Error* error) {

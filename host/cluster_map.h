@@ -15,10 +15,9 @@
 
 enum { IDMAPPING_MEMBER = 9, IDMAPPING_CLUSTER = 10 };  // columns, from 1
 
-// What a header row may call its second column.
-#define MEMBER_COLUMNS                                                                                          \
-    "member|members|member_id|member_ids|cluster_member|cluster_members|ur90_id|ur90_ids|uniref90|uniref90_id|" \
-    "uniref90_ids|"
+// What a header row may call its columns.
+#define CLUSTER_COLUMNS "cluster|cluster_id|representative|rep_id|ur50_id|uniref50|uniref50_id|"
+#define MEMBER_COLUMNS "member|members|member_id|member_ids|ur90_id|ur90_ids|uniref90|uniref90_id|uniref90_ids|"
 
 typedef struct {
     Input* input;
@@ -37,8 +36,8 @@ static inline bool map_is_separator(int c) {
     return is_blank(c) || c == ',' || c == ';' || c == '"' || c == '\'' || c == '[' || c == ']';
 }
 
-// Reads an id from its first byte c, and returns the byte after it. Of the separators, only blanks, commas and double
-// quotes end it for certain: in a map with tabs, the rest may be a part of it, as in "Seq1;size=3".
+// Reads an id from its first byte c, and returns the byte after it. Only blanks, commas and double quotes end it for
+// certain: in a map with tabs, a semicolon is a part of it, as in "Seq1;size=3".
 static inline int map_read_id(ClusterMap* m, char* id, int c, Error* error) {
     int length = 0;
     bool quoted = false;
@@ -57,12 +56,20 @@ static inline int map_read_id(ClusterMap* m, char* id, int c, Error* error) {
     return c;
 }
 
+// Reads on from the byte c to a tab or the line's end, and returns that.
+static inline int map_skip_to_tab(ClusterMap* m, int c, Error* error) {
+    Input* in = m->input;
+    for (int64_t skipped = 0; c != '\t' && !ends_line(c); c = input_byte(in, error), skipped++) {
+        for (; in->at < in->end && *in->at >= ' '; in->at++) skipped++;
+        if (skipped > (int64_t)INPUT_MAX_SKIPPED_MIB << 20) return input_line_too_long(in, error), (int)INPUT_END;
+    }
+    return c;
+}
+
 static inline bool map_read_idmapping_line(ClusterMap* m, int c, Error* error) {
     Input* in = m->input;
-    int column = 1;
-    for (int64_t bytes = 0; column < IDMAPPING_MEMBER && !ends_line(c); c = input_byte(in, error)) {
-        column += c == '\t';
-        if (++bytes > (int64_t)INPUT_MAX_SKIPPED_MIB << 20) return input_line_too_long(in, error);
+    for (int column = 1; column < IDMAPPING_MEMBER && (c = map_skip_to_tab(m, c, error)) == '\t'; column++) {
+        c = input_byte(in, error);
     }
     c = map_read_id(m, m->member, c, error);
     if (c != '\t') {
@@ -86,7 +93,7 @@ static inline bool map_read_member(ClusterMap* m, int c, Error* error) {
 
 static inline bool map_read_list_line(ClusterMap* m, int c, Error* error) {
     c = map_read_id(m, m->cluster, c, error);
-    while (m->tabs && c != '\t' && !ends_line(c) && !error->set) c = input_byte(m->input, error);
+    if (m->tabs && !error->set) c = map_skip_to_tab(m, c, error);
     if (ends_line(c) && m->pairs > 0 && m->cluster[0]) {
         return FAIL_AT(error, m->input, m->line,
                        "'%.60s' has no member; give a cluster's id, a tab and its members' ids", m->cluster);
@@ -96,13 +103,20 @@ static inline bool map_read_list_line(ClusterMap* m, int c, Error* error) {
     return false;
 }
 
-// Any other header passes as a pair whose cluster is unknown, and is counted as one.
-static inline bool map_pair_is_header(const ClusterMap* m) {
-    size_t length = strlen(m->member);
-    for (const char* name = MEMBER_COLUMNS; m->pairs == 0 && *name; name = strchr(name, '|') + 1) {
-        if (strncasecmp(name, m->member, length) == 0 && name[length] == '|') return true;
+static inline bool map_is_name(const char* id, const char* names) {
+    for (size_t length = strlen(id); *names; names = strchr(names, '|') + 1) {
+        if (strncasecmp(names, id, length) == 0 && names[length] == '|') return true;
     }
     return false;
+}
+
+// Any other header passes as a pair whose cluster is unknown, and is counted as one.
+static inline bool map_pair_is_header(const ClusterMap* m, Error* error) {
+    if (m->pairs > 0) return false;
+    if (map_is_name(m->cluster, MEMBER_COLUMNS)) {
+        (void)FAIL_AT(error, m->input, m->line, "'%s' is the first column; put the clusters' ids there", m->cluster);
+    }
+    return map_is_name(m->cluster, CLUSTER_COLUMNS) || map_is_name(m->member, MEMBER_COLUMNS);
 }
 
 // End with cluster_map_close, whatever this returns.
@@ -141,7 +155,7 @@ static inline bool cluster_map_next(ClusterMap* m, Error* error) {
         }
         found = m->idmapping ? map_read_idmapping_line(m, c, error) : map_read_list_line(m, c, error);
         m->incomplete += !found && (m->idmapping || m->cluster[0]);
-        if (found && map_pair_is_header(m)) {
+        if (found && map_pair_is_header(m, error)) {
             if (m->within_line) input_skip_line(m->input, ' ', error);
             found = m->within_line = false;
         }

@@ -12,7 +12,7 @@ typedef struct {
     KeySet ids;            // of the map's members
     uint32_t* cluster_of;  // (ids.count)
     int64_t capacity;
-    uint8_t* found;   // (ids.count) a bit each: whether a record has this id
+    uint8_t* found;   // a bit for each of `ids`: whether a record has this id
     FILE* names;      // those ids as text, in order: too many for memory, and wanted only as examples
     KeySet held_out;  // the sequences of validation and test
 } Members;
@@ -99,6 +99,11 @@ static inline void members_read_pairs(Members* m, ClusterMap* map, Meter* meter,
         if (cluster < 0) unmatched_add(&c->tally.unmatched[ODD_MAP_CLUSTER], map->cluster);
         if (cluster >= 0) members_link(m, &by_id, (uint32_t)cluster, map->member);
         if (map->pairs % 4096 == 0) meter_update(meter, "pairs of the map", map->pairs, map->input->bytes_read);
+    }
+    if (m->ids.count == 0) {
+        error_set(error,
+                  "%s: none of its clusters, such as '%s', is a representative's id; put those first in each line",
+                  map->input->name, c->tally.unmatched[ODD_MAP_CLUSTER].examples[0].s);
     }
     keys_free(&shared);
     free(by_id.slots);

@@ -24,7 +24,7 @@ enum { TOKENS_BUFFER = 1 << 18, TOKENS_WRITE_BEHIND = 1 << 23 };
 
 typedef struct {
     Path folder, staging;
-    bool made_folder;
+    size_t existing;  // how much of the folder's path was there before
     int lock;
     int64_t file_limit;  // a token file that has reached this size is closed
     Output tokens;
@@ -57,6 +57,8 @@ static inline void shard_writer_end_file(ShardWriter* w, int64_t number) {
     w->file_sizes[number] = w->tokens.size;
 }
 
+static inline void go_up(Path* path) { *(strrchr(path->s, '/') ? strrchr(path->s, '/') : path->s) = '\0'; }
+
 // End with shard_writer_close, whatever happens. Failures go to `error`, now and in later calls.
 static inline void shard_writer_open(ShardWriter* w, Path folder, Error* error) {
     memset(w, 0, sizeof *w);
@@ -64,7 +66,9 @@ static inline void shard_writer_open(ShardWriter* w, Path folder, Error* error) 
     w->file_limit = 1LL << 30;
     w->error = error;
     w->buffer = NEW(char, TOKENS_BUFFER);
-    w->made_folder = !path_exists(folder.s);
+    Path there = folder;
+    while (there.s[0] && !path_exists(there.s)) go_up(&there);
+    w->existing = strlen(there.s);
     make_folder(folder, error);
     w->lock = lock_folder(folder.s, error);
     if (error->set) return;
@@ -265,7 +269,8 @@ static inline void shard_writer_finish(ShardWriter* w, const char* summary) {
 static inline void shard_writer_discard(const ShardWriter* w) {
     if (!w->staging.s[0]) return;
     discard_folder(w->staging.s);
-    if (w->made_folder) (void)rmdir(w->folder.s);  // which succeeds only if it is still empty
+    // The folders that we made, if they are still empty.
+    for (Path made = w->folder; strlen(made.s) > w->existing && rmdir(made.s) == 0;) go_up(&made);
 }
 
 static inline void shard_writer_close(ShardWriter* w) {
@@ -297,7 +302,7 @@ static inline void* shard_writer_await_signal(void* unused) {
 static inline void shard_writer_clean_up_on_signals(const ShardWriter* w) {
     static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
     interruption.writer.folder = w->folder, interruption.writer.staging = w->staging;
-    interruption.writer.made_folder = w->made_folder;
+    interruption.writer.existing = w->existing;
     sigemptyset(&interruption.signals);
     for (int i = 0; i < 3; i++) {
         struct sigaction action;  // nohup has set one to be ignored

@@ -37,11 +37,16 @@ def write_records(out: IO[bytes], count: int, mean_length: int = MEAN_LENGTH, fa
     pool = bytes(rng.choices(real, k=POOL))
     templates = []
     for _ in range(BLOCK):
-        length, start = min(max(round(mean_length * rng.lognormvariate(-0.245, 0.7)), 11), 30_000), rng.randrange(POOL // 2)
+        length, start = (
+            min(max(round(mean_length * rng.lognormvariate(-0.245, 0.7)), 11), 30_000),
+            rng.randrange(POOL // 2),
+        )
         text = pool[start : start + length]
         body = b"\n".join(text[i : i + 60] for i in range(0, length, 60))[6:]
         taxon = rng.randrange(10**6)
-        note = f"Uncharacterized protein n={rng.randint(1, 99)} Tax=Bacterium sp. {taxon:X} TaxID={taxon} RepID=A{start:X}"
+        note = (
+            f"Uncharacterized protein n={rng.randint(1, 99)} Tax=Bacterium sp. {taxon:X} TaxID={taxon} RepID=A{start:X}"
+        )
         templates.append(f">{family}_%07X {note}\n%s%s".encode() + body + b"\n")
     triples = [f"{a}{b}{c}".encode() for a in LETTERS for b in LETTERS for c in LETTERS]
     for first in range(0, count, BLOCK):
@@ -104,7 +109,9 @@ def write_input(folder: Path, count: int, mean_length: int, with_map: bool) -> l
 def print_scale(scratch: Path, count: int, mean_length: int, with_map: bool, rounds: int) -> None:
     out = scratch / "out"
     inputs = {n: write_input(scratch / str(n), n, mean_length, with_map) for n in (count // 10, count)}
-    runs = [{n: measure(PREPRO, *flags, "--out", out, output=out) for n, flags in inputs.items()} for _ in range(rounds)]
+    runs = [
+        {n: measure(PREPRO, *flags, "--out", out, output=out) for n, flags in inputs.items()} for _ in range(rounds)
+    ]
     seconds = {n: median(run[n][0] for run in runs) for n in inputs}
     memory = {n: median(run[n][1] for run in runs) for n in inputs}
     for n in inputs:

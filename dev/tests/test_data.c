@@ -1,5 +1,6 @@
 // From shards to micro-batches: order, clusters, crops, masks and packing. It writes into the current folder.
 #include "../../host/loader.h"
+#include "../../host/meter.h"
 #include "../../host/shard_writer.h"
 #include "fixtures.h"
 
@@ -118,6 +119,35 @@ TEST(shards_span_files_and_a_smaller_set_replaces_them) {
     write_and_open(&shards, 10, 4000, 0);
     CHECK(shards.num_files == 1 && !path_exists("shards/tokens-00001.bin"));
     check_records(&shards, 10);
+}
+
+// Whole files go, and so do the first and last records of others. Some entries never had a record.
+TEST(dropped_records_leave_their_files) {
+    Error error = NO_ERROR;
+    ShardWriter w;
+    shard_writer_open(&w, path_printf("shards"), &error);
+    w.file_limit = 1000;
+    int64_t bytes = 0;
+    for (int r = 0; r < 300; r++) {
+        for (int i = 0; i < (r % 100 == 0 ? 30 : r % 3); i++) {
+            shard_writer_add(&w, i % 2 ? NULL : random_residues(200, 1), 200, "dropped", 0)->dropped = 1;
+        }
+        shard_writer_add(&w, random_residues(length_of(r), (uint64_t)r), length_of(r), phrase("p%d", r).s, (uint64_t)r);
+        bytes += (int64_t)(sizeof(RecordHeader) + strlen(phrase("p%d", r).s)) + length_of(r);
+    }
+    shard_writer_sweep(&w);
+    shard_writer_finish(&w, "{}");
+    shard_writer_close(&w);
+    Shards shards;
+    CHECK(!error.set && shards_open(&shards, "shards", &error));
+    CHECK(shards.token_bytes == bytes + shards.num_files * (int64_t)sizeof(ShardHeader));
+    check_records(&shards, 300);
+}
+
+TEST(the_progress_line_has_the_rate_and_the_time_left) {
+    CHECK(strcmp(meter_line("records", 5000, 200000000, 800000000, 25).s, "5,000 records  8 MB/s  25%  1m 15s left") ==
+          0);
+    CHECK(strcmp(meter_line("records", 5000, 200000000, -1, 25).s, "5,000 records  8 MB/s  200 MB read") == 0);
 }
 
 // The gap is a hole in a sparse file, so this takes no time. test_prepro.py has a slow twin that writes every byte.
