@@ -36,7 +36,7 @@ static inline int64_t validation_proteins(const Run* run, const Settings* s) {
 // Some settings depend on the size of the data. A look at a run can do without, unless it asks for so many epochs.
 static inline void run_fit_data(const Flags* flags, bool first_start, bool for_real) {
     const Settings* s = (const Settings*)flags->values;
-    if (s->epochs == 0 && !settings_fit_batch(flags, first_start)) return;
+    if (s->epochs == 0 && !settings_batch_follows_data(flags, first_start)) return;
     Shards shards;
     Error error = NO_ERROR;
     int64_t proteins = shards_open(&shards, s->data.s, &error) ? shards.splits[SPLIT_TRAIN].clusters : 0;
@@ -64,7 +64,8 @@ static inline void run_find_place(Run* run, const Flags* flags) {
     run->state = r->state;
     bool first_start = settings_resolve(flags, run->state.step > 0 ? &r->settings : NULL);
     run_fit_data(flags, first_start, for_real);
-    settings_fit_schedule(flags, first_start);
+    if (first_start) settings_fit_first_start(flags);
+    settings_check_schedule(s);
 }
 
 static inline void run_lock(const Run* run) {

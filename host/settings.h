@@ -59,7 +59,8 @@ static const struct {
 // clang-format off
 static const Flag SETTINGS[] = {
     HEADING("Usage: " PROGRAM("train_esm2") " [--data DIR] [--result-dir DIR] [--recipe NAME] [flags]\n\n"
-            "Pretrains ESM-2 on shards from prepro_uniref. Run the same command again to resume.\n"
+            "Trains ESM-2 on shards from prepro_uniref, from nothing or with --init-from from published weights.\n"
+            "Run the same command again to resume.\n"
             "Defaults are in brackets, for the 8m recipe; --print-config shows those of any other."),
     HEADING("The run"),
     SETTING("data", PATH, ADJUSTABLE, data, 0, 0, "DIR", "the shards [data/shards]"),
@@ -428,7 +429,7 @@ static inline bool settings_resolve(const Flags* flags, const Settings* saved) {
     return !saved;
 }
 
-static inline bool settings_fit_batch(const Flags* flags, bool first_start) {
+static inline bool settings_batch_follows_data(const Flags* flags, bool first_start) {
     const Settings* s = (const Settings*)flags->values;
     return first_start && s->recipe == CONTINUE_RECIPE && !flag_given(flags, &s->batch_size);
 }
@@ -436,7 +437,7 @@ static inline bool settings_fit_batch(const Flags* flags, bool first_start) {
 // For data with so many proteins in an epoch. The last step is a whole one, and so may reach into the next epoch.
 static inline void settings_fit_data(const Flags* flags, bool first_start, int64_t proteins) {
     Settings* s = (Settings*)flags->values;
-    if (settings_fit_batch(flags, first_start)) s->batch_size = lesser(s->batch_size, proteins);
+    if (settings_batch_follows_data(flags, first_start)) s->batch_size = lesser(s->batch_size, proteins);
     if (s->epochs == 0) return;
     double steps = ceil(round(s->epochs * (double)proteins) / (double)s->batch_size);
     if (steps > 1e12) DIE_USAGE("--epochs %g would take %.3g steps; lower it", s->epochs, steps);
@@ -445,16 +446,20 @@ static inline void settings_fit_data(const Flags* flags, bool first_start, int64
 }
 
 // A recipe's warm-up and constant tail shrink to suit a schedule that is shorter than its own.
-static inline void settings_fit_schedule(const Flags* flags, bool first_start) {
+static inline void settings_fit_first_start(const Flags* flags) {
     Settings* s = (Settings*)flags->values;
-    if (first_start) {
-        if (!flag_given(flags, &s->scheduler_steps)) s->scheduler_steps = s->steps;
-        if (!flag_given(flags, &s->warmup)) s->warmup = lesser(s->warmup, s->scheduler_steps / 10);
-        if (!flag_given(flags, &s->constant_steps))
-            s->constant_steps = lesser(s->constant_steps, s->scheduler_steps / 20);
-        if (!flag_given(flags, &s->val_interval) && s->recipe == CONTINUE_RECIPE)
-            s->val_interval = lesser(s->val_interval, (s->scheduler_steps - 1) / CONTINUE_VALIDATIONS + 1);
-    }
+    if (!flag_given(flags, &s->scheduler_steps)) s->scheduler_steps = s->steps;
+    if (!flag_given(flags, &s->warmup)) s->warmup = lesser(s->warmup, s->scheduler_steps / 10);
+    if (!flag_given(flags, &s->constant_steps)) s->constant_steps = lesser(s->constant_steps, s->scheduler_steps / 20);
+    if (s->recipe != CONTINUE_RECIPE) return;
+    if (!flag_given(flags, &s->val_interval))
+        s->val_interval = lesser(s->val_interval, (s->scheduler_steps - 1) / CONTINUE_VALIDATIONS + 1);
+    // The loss of a few proteins jumps about so much that the guard would stop a healthy run.
+    if (!flag_given(flags, &s->spike_factor) && s->batch_size < RECIPES[CONTINUE_RECIPE].batch_size)
+        s->spike_factor = 0;
+}
+
+static inline void settings_check_schedule(const Settings* s) {
     if (s->warmup + s->constant_steps <= s->scheduler_steps) return;
     DIE_USAGE("--warmup-steps %" PRId64 "%s is longer than the schedule of %" PRId64
               " steps; lower it, or give a larger --scheduler-num-steps",
