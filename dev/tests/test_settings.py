@@ -28,6 +28,7 @@ class Settings(ProgramTest):
             "650m": [33, 1280, 20, 5120, 1024, 2048, 500_000, 2000, 4e-4, 4e-5, 0.01, 1000],
             "3b": [36, 2560, 40, 10240, 1024, 2048, 500_000, 20_000, 4e-4, 4e-5, 0.01, 1000],
             "15b": [48, 5120, 40, 20480, 1024, 3136, 270_000, 20_000, 1.6e-4, 1.6e-5, 0.1, 1000],
+            "esm1nv": [6, 768, 12, 3072, 512, 8192, 1_000_000, 500, 2e-4, 2e-5, 0.01, 500],
         }.items():
             self.assertEqual(self.values(names, "--recipe", recipe), expected)
         self.assertEqual(self.resolved(), self.resolved("--recipe=8m"))
@@ -77,6 +78,11 @@ class Settings(ProgramTest):
             ("--micro-batch-tokens 512", "raise it to --max-seq-length, 1024"),
             ("--min-lr 1e-3", "above --lr"),
             ("--num-steps 10 --warmup-steps 11", "longer than the schedule"),
+            ("--num-steps 10 --warmup-steps 5 --constant-steps 6", "with --constant-steps 6 is longer"),
+            ("--hidden-dropout 1", "from 0 to 0.9"),
+            ("--attention-dropout 0.1", "only --hidden-dropout"),
+            ("--epochs 0", "not '0'"),
+            ("--learned-positions 512", "--max-seq-length 1024 is more than"),
         ]:
             with self.subTest(flags):
                 self.assert_refused(self.command(*flags.split()), message, status=2)
