@@ -3,6 +3,7 @@
 #include "esm2.cuh"
 #include "host/hf_weights.h"
 #include "host/machine.h"
+#include "host/version.h"
 
 static const char* const COMMITTED[] = {"dev/reference/head16", "dev/reference/head24", "dev/reference/head64",
                                         "dev/reference/esm1nv"};
@@ -182,9 +183,10 @@ int main(int argc, char** argv) {
     program_start(PROGRAM("test_esm2"));
     const char* usage =
         "Usage: " PROGRAM("test_esm2") " [DIR...]  compares the engine with each folder's reference.safetensors "
-                                       "(by default those in dev/reference)";
+                                       "(by default those in dev/reference). --version prints the release.";
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0) return puts(usage) < 0;
+        if (strcmp(argv[i], "--version") == 0) print_version();
         if (argv[i][0] == '-') DIE_USAGE("%s is unknown. %s", argv[i], usage);
     }
     machine_require();

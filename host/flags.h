@@ -6,6 +6,7 @@
 #include <stddef.h>
 
 #include "json.h"
+#include "version.h"
 
 typedef enum {
     FLAG_SWITCH,   // bool
@@ -208,6 +209,7 @@ static inline void flags_print_help(const Flag* table) {
         }
         if (i > 1) printf("\n");
     }
+    printf("\n--version prints the release.\n");
     finish_stdout();
 }
 
@@ -232,10 +234,11 @@ static inline int flags_parse_one(Flags* flags, int argc, char** argv, int at, E
     return at;
 }
 
-// Takes `--a b` and `--a=b`. Exits after --help, and on bad usage.
+// Takes `--a b` and `--a=b`. Exits after --help and --version, and on bad usage.
 static inline void flags_parse(Flags* flags, int argc, char** argv) {
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0) flags_print_help(flags->table), exit(0);
+        if (strcmp(argv[i], "--version") == 0) print_version();
     }
     Error error = NO_ERROR;
     for (int at = 1; at < argc && !error.set;) at = flags_parse_one(flags, argc, argv, at, &error);

@@ -105,6 +105,12 @@ class Settings(ProgramTest):
                 (self.dir / "c.json").write_text(text)
                 self.assert_refused(self.command("--config", "c.json", "--recipe", "35m"), message, status=2)
 
+    def test_the_version(self):
+        for program in ["prepro_uniref", "train_esm2", "infer_esm2", "test_esm2"]:
+            version = self.run_program(ROOT / program, "--version").stdout
+            self.assertRegex(version, rf"^{program} \(esm2.c\) \d+\.\d+\.\d+\n$")
+            self.assertIn("--version", self.run_program(ROOT / program, "--help").stdout)
+
     def test_help_and_the_manual_list_every_flag(self):
         for source, page in [("train_esm2.cu", "training.md"), ("prepro_uniref.c", "data.md")]:
             flags = set(
