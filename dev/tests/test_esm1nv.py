@@ -110,6 +110,7 @@ class Esm1nv(JobTest):
     @slow
     def test_a_gpu_follows_the_cpu_with_dropout_on_and_resumes_to_the_byte(self):
         flags = [*self.SMALL, *self.SHAPE, "--hidden-size", 32, "--scheduler-num-steps", 6, "--val-check-interval", 2]
+        flags += ["--learned-positions", 600]  # more than a micro-batch has rows
         self.run_program(ROOT / "train_esm2", *flags, "--num-steps", 6)
         for precision, tolerance in [("FP32", 1e-4), ("BF16", 3e-2)]:
             for results, steps in [(precision, 6), (f"{precision}-parts", 2), (f"{precision}-parts", 6)]:
