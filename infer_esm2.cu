@@ -15,6 +15,20 @@ static Token* targets_from(const Protein* protein, int64_t first, int64_t end) {
     return targets;
 }
 
+// About the residues for which `wanted` is true, or without that, about all.
+static void ask_about_residues(Inference* run, const Protein* p, const bool* wanted, bool masks_each) {
+    Token* targets = targets_from(p, 1, p->length + 1);
+    for (int64_t i = 0; wanted && i < p->length; i++) {
+        if (!wanted[i]) targets[1 + i] = NO_TARGET;
+    }
+    if (masks_each) {
+        pipeline_ask_each_masked(&run->pipeline, p, targets);
+    } else {
+        pipeline_ask(&run->pipeline, p, p->tokens, targets);
+    }
+    free(targets);
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // eval
 //
@@ -64,15 +78,6 @@ static void ask_as_in_training(Inference* run, const Protein* p) {
     free(s.tokens), free(s.targets);
 }
 
-// About each residue for which `wanted` is true, or without that, about all.
-static void ask_about_residues(Inference* run, const Protein* p, const bool* wanted, bool masks_each) {
-    Token* targets = targets_from(p, 1, p->length + 1);
-    for (int64_t i = 0; wanted && i < p->length; i++) targets[1 + i] = wanted[i] ? targets[1 + i] : (Token)NO_TARGET;
-    if (masks_each) pipeline_ask_each_masked(&run->pipeline, p, targets);
-    if (!masks_each) pipeline_ask(&run->pipeline, p, p->tokens, targets);
-    free(targets);
-}
-
 static void eval(Inference* run) {
     static const char* const columns[] = {"id", "length", "pseudo_perplexity", "log_likelihood", "accuracy", NULL};
     const Options* o = &run->options;
@@ -80,10 +85,14 @@ static void eval(Inference* run) {
     Evaluation e = {{0, 0, 0}, {0, 0, 0}, o->pseudo ? &table : NULL};
     if (e.table) table_writer_open(&table, o->out, &run->error), table_put_header(&table, columns);
     Receiver receiver = {ANSWER_LOGITS, 0, &e, eval_answer, eval_end};
-    inference_start(run, receiver, o->pseudo);
-    for (const Protein* p; (p = inference_next(run)) != NULL; pipeline_end_protein(&run->pipeline, p)) {
-        if (o->pseudo) ask_about_residues(run, p, NULL, true);
-        if (!o->pseudo) ask_as_in_training(run, p);
+    inference_start(run, receiver, /*masks_each=*/o->pseudo);
+    for (const Protein* p; (p = inference_next(run)) != NULL;) {
+        if (o->pseudo) {
+            ask_about_residues(run, p, NULL, /*masks_each=*/true);
+        } else {
+            ask_as_in_training(run, p);
+        }
+        pipeline_end_protein(&run->pipeline, p);
     }
     inference_finish(run, o->pseudo ? "their rows have no numbers" : "they have nothing to mask");
     if (e.all.targets == 0) DIE("no residue was masked; give more proteins, or use --pseudo-perplexity");
@@ -98,6 +107,8 @@ static void eval(Inference* run) {
 
 // ---------------------------------------------------------------------------------------------------------------------
 // embed
+//
+// A vector is the residual stream at some layer. The mean and <cls> are both sums, over all residues or over one token.
 
 typedef struct {
     int64_t pooling, rows;
@@ -110,8 +121,11 @@ typedef struct {
 
 static void embed_answer(void* context, const Answer* a) {
     Embedding* e = (Embedding*)context;
-    if (e->pooling == POOLING_RESIDUE) output_write(&e->array.out, a->values, sizeof(float) * (size_t)e->C);
-    for (int c = 0; c < e->C && e->pooling != POOLING_RESIDUE; c++) e->sum[c] += a->values[c];
+    if (e->pooling == POOLING_RESIDUE) {
+        output_write(&e->array.out, a->values, sizeof(float) * (size_t)e->C);
+    } else {
+        for (int c = 0; c < e->C; c++) e->sum[c] += a->values[c];
+    }
 }
 
 static void embed_end(void* context, const char* id, int64_t length) {
@@ -135,12 +149,13 @@ static void embed(Inference* run) {
     draft_open(&e.array, o->out, &run->error), npy_start(&e.array.out);
     table_writer_open(&e.ids, ids_path(o), &run->error), table_put_header(&e.ids, columns);
     int layer = (int)(o->layer < 0 ? o->layer + run->config.layers + 1 : o->layer);
-    Receiver receiver = {o->pooling == POOLING_RESIDUE ? ANSWER_VECTORS : ANSWER_SUMS, layer, &e, embed_answer,
-                         embed_end};
-    inference_start(run, receiver, false);
-    for (const Protein* p; (p = inference_next(run)) != NULL; pipeline_end_protein(&run->pipeline, p)) {
+    AnswerKind kind = o->pooling == POOLING_RESIDUE ? ANSWER_VECTORS : ANSWER_SUMS;
+    Receiver receiver = {kind, layer, &e, embed_answer, embed_end};
+    inference_start(run, receiver, /*masks_each=*/false);
+    for (const Protein* p; (p = inference_next(run)) != NULL;) {
         Token* targets = o->pooling == POOLING_CLS ? targets_from(p, 0, 1) : targets_from(p, 1, p->length + 1);
         if (p->length > 0) pipeline_ask(&run->pipeline, p, p->tokens, targets);
+        pipeline_end_protein(&run->pipeline, p);
         free(targets);
     }
     inference_finish(run, o->pooling == POOLING_RESIDUE ? "they have an id and no vectors" : "their vectors are NaN");
@@ -179,16 +194,18 @@ static void scan_answer(void* context, const Answer* a) {
 }
 
 // Every single substitution of every protein.
-static void score_all(Inference* run, bool masks_each) {
+static void score_all(Inference* run) {
     const Options* o = &run->options;
+    bool masks_each = o->marginals == MARGINALS_MASKED;
     const char* const columns[] = {"id", "mutant", o->score_column.s, NULL};
     Scan scan;
     scan.first_position = o->first_position;
     table_writer_open(&scan.table, o->out, &run->error), table_put_header(&scan.table, columns);
     Receiver receiver = {ANSWER_LOGITS, 0, &scan, scan_answer, NULL};
     inference_start(run, receiver, masks_each);
-    for (const Protein* p; (p = inference_next(run)) != NULL; pipeline_end_protein(&run->pipeline, p)) {
+    for (const Protein* p; (p = inference_next(run)) != NULL;) {
         ask_about_residues(run, p, NULL, masks_each);
+        pipeline_end_protein(&run->pipeline, p);
     }
     inference_finish(run, "they have no mutants");
     table_writer_finish(&scan.table);
@@ -217,8 +234,9 @@ static void print_spearman(MutantTable* table) {
 }
 
 // The model sees only the wild type, so a million mutants cost no more than its positions.
-static void score_table(Inference* run, bool masks_each) {
+static void score_table(Inference* run) {
     const Options* o = &run->options;
+    bool masks_each = o->marginals == MARGINALS_MASKED;
     Protein protein = inference_only_protein(run);
     static MutantTable table;
     mutant_table_open(&table, o, &protein, &run->error);
@@ -247,8 +265,7 @@ int main(int argc, char** argv) {
     inference_open(&run);
     if (o->command == COMMAND_EVAL) eval(&run);
     if (o->command == COMMAND_EMBED) embed(&run);
-    if (o->command == COMMAND_SCORE)
-        (o->mutants.s[0] ? score_table : score_all)(&run, o->marginals == MARGINALS_MASKED);
+    if (o->command == COMMAND_SCORE) (o->mutants.s[0] ? score_table : score_all)(&run);
     finish_stdout();
     return 0;
 }

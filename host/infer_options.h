@@ -14,7 +14,7 @@ enum { EVAL_SEED = 0x76616c };  // the trainer validates with the same, so that 
 
 typedef struct {
     int64_t command;
-    Path model, fasta, out;
+    Path model, fasta, column, out;
     int64_t window, batch_tokens, attention;  // the first two are 0 unless given
 
     Path data;
@@ -38,6 +38,7 @@ static const Flag OPTIONS[] = {
     HEADING("For all three"),
     OPTION("model", FLAG_PATH, model, 0, 0, "DIR", "a checkpoint, or another Hugging Face folder"),
     OPTION("fasta|csv", FLAG_PATH, fasta, 0, 0, "FILE", "proteins as FASTA or a table; - is standard input"),
+    OPTION("sequence-column", FLAG_TEXT, column, 0, 0, "NAME", "of that table, if not 'sequence' or the like"),
     OPTION("out", FLAG_PATH, out, 0, 0, "FILE", "the result; a table named .tsv gets tabs"),
     OPTION("max-seq-length", FLAG_INTEGER, window, 4, MAX_LENGTH, "TOKENS",
            "longer proteins go through windows of this size (the model's)"),

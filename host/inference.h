@@ -18,8 +18,8 @@ typedef struct {
     int64_t empty, windowed;  // proteins so far
 } Inference;
 
-static inline Path no_sequence(const Inference* run) {
-    return path_printf("%s: no record has a sequence; give proteins", run->proteins.file.input->name);
+static inline void require_residues(const Inference* run, Census census) {
+    if (census.residues == 0) DIE("%s: no record has a sequence; give proteins", run->proteins.file.input->name);
 }
 
 // Everything that can be wrong with the input and is quick to find out.
@@ -39,11 +39,12 @@ static inline void inference_open(Inference* run) {
     if (o->layer > run->config.layers || o->layer < -1 - run->config.layers) {
         DIE_USAGE("%s has %d layers; give --layer from 0 to %d", o->model.s, run->config.layers, run->config.layers);
     }
-    Source file = {o->fasta.s, -1, false, 0}, shards = {o->data.s, (int)o->split, !o->pseudo, (uint64_t)o->seed};
+    Source file = {o->fasta.s, o->column.s[0] ? o->column.s : NULL, -1, false, 0};
+    Source shards = {o->data.s, NULL, (int)o->split, /*shuffled=*/!o->pseudo, (uint64_t)o->seed};
     proteins_open(&run->proteins, o->data.s[0] ? shards : file, &run->error);
     run->census = proteins_survey(&run->proteins, &run->error);
     die_on(&run->error);
-    if (run->census.proteins > 0 && run->census.residues == 0) DIE("%s", no_sequence(run).s);
+    if (o->data.s[0] || can_read_twice(o->fasta.s)) require_residues(run, run->census);
 }
 
 static inline double bytes_for(Config c, Plan plan) {
@@ -95,6 +96,7 @@ static inline void inference_start(Inference* run, Receiver receiver, bool masks
 static inline const Protein* inference_next(Inference* run) {
     const Protein* protein = proteins_next(&run->proteins, &run->error);
     die_on(&run->error);
+    if (!protein) require_residues(run, run->proteins.seen);
     run->empty += protein && protein->length == 0;
     run->windowed += protein && protein->length + 2 > run->window;
     return protein;
@@ -117,7 +119,6 @@ static inline Protein inference_only_protein(Inference* run) {
 // Waits for the last answers, and says whatever was not taken just as it came.
 static inline void inference_finish(Inference* run, const char* fate_of_empty) {
     pipeline_close(&run->pipeline);
-    if (run->proteins.seen.residues == 0) error_set(&run->error, "%s", no_sequence(run).s);
     die_on(&run->error);
     proteins_report(&run->proteins);
     if (run->empty) note("warning: records with no sequence: %s; %s", with_commas(run->empty).s, fate_of_empty);

@@ -92,8 +92,11 @@ static inline void pipeline_launch(Pipeline* p, const Load* load) {
     if (kind != ANSWER_SUMS) return;
     const int* row = b->target_rows;
     Stretch* next = p->stretches;
-    for (const Piece* piece = load->pieces; piece < load->pieces + load->num_pieces; row += piece++->targets) {
-        if (piece->targets > 0) next->first = *row, next->end = *row + piece->targets, next++;
+    for (const Piece* piece = load->pieces; piece < load->pieces + load->num_pieces; piece++) {
+        if (piece->targets == 0) continue;
+        Stretch stretch = {*row, *row + piece->targets};
+        *next++ = stretch;
+        row += piece->targets;
     }
     pool_start(p->pool, p->model, p->stretches, b->proteins);
 }
@@ -120,9 +123,9 @@ static inline void pipeline_deliver(Pipeline* p, const Load* load) {
             int64_t row = b->target_rows[i];
             a.position = piece->start + b->positions[row];
             a.label = b->labels[i];
-            a.values = p->results + (r.kind == ANSWER_LOGITS ? i * VOCAB
-                                     : r.kind == ANSWER_SUMS ? window * C
-                                                             : row * C);
+            if (r.kind == ANSWER_LOGITS) a.values = p->results + i * VOCAB;
+            if (r.kind == ANSWER_VECTORS) a.values = p->results + row * C;
+            if (r.kind == ANSWER_SUMS) a.values = p->results + window * C;
             r.on_answer(r.context, &a);
         }
         first += piece->targets, window++, p->latest_position = a.position;

@@ -14,9 +14,10 @@ typedef struct {
 } Protein;
 
 typedef struct {
-    const char* path;  // of the file or the folder
-    int split;         // or -1 for a file
-    bool shuffled;     // the shards come in the order of an epoch with this seed
+    const char* path;    // of the file or the folder
+    const char* column;  // of a table, that has the sequences; NULL for the usual names
+    int split;           // or -1 for a file
+    bool shuffled;       // the shards come in the order of an epoch with this seed
     uint64_t seed;
 } Source;
 
@@ -39,13 +40,17 @@ typedef struct {
     int64_t bases;  // residues of a file whose letters are also those of DNA or RNA
 } Proteins;
 
+static inline bool source_open_file(Fasta* file, Source source, Error* error) {
+    return fasta_start(file, input_open_text(source.path, "protein FASTA", error), source.column, error);
+}
+
 // End with proteins_close, whatever this returns.
 static inline bool proteins_open(Proteins* p, Source source, Error* error) {
     memset(p, 0, sizeof *p);
     p->source = source;
     for (int i = 0; i < 26; i++) p->token_of[i] = esm2_token((char)('A' + i));
     for (const char* base = "ACGTUN"; *base; base++) p->is_base[*base - 'A'] = true;
-    if (source.split < 0) return fasta_open(&p->file, source.path, error);
+    if (source.split < 0) return source_open_file(&p->file, source, error);
     return shards_open(&p->shards, source.path, error) &&
            (p->shards.splits[source.split].records > 0 ||
             FAIL(error, "%s: the %s split is empty; choose another with --split", source.path,
@@ -98,8 +103,8 @@ static inline bool proteins_next_of_shards(Proteins* p, Error* error) {
 
 // NULL at the end, or on an error. The next call writes over it.
 static inline const Protein* proteins_next(Proteins* p, Error* error) {
-    return (p->source.split < 0 ? proteins_next_of_file(p, error) : proteins_next_of_shards(p, error)) ? &p->protein
-                                                                                                       : NULL;
+    bool found = p->source.split < 0 ? proteins_next_of_file(p, error) : proteins_next_of_shards(p, error);
+    return found ? &p->protein : NULL;
 }
 
 // What the reader changed, or doubts.
@@ -132,7 +137,7 @@ static inline Census proteins_survey(const Proteins* opened, Error* error) {
         for (int64_t r = 0; r < split->records; r++) census_add(&census, split->lengths[r]);
     } else if (can_read_twice(opened->source.path)) {
         Fasta file;
-        fasta_open(&file, opened->source.path, error);
+        source_open_file(&file, opened->source, error);
         while (fasta_next(&file, error)) census_add(&census, file.length);
         fasta_close(&file);
     }

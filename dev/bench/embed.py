@@ -107,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["8m", "35m"], help=f"of {', '.join(SHAPES)}")
     parser.add_argument("--fasta", type=Path, default=ROOT / "dev/data/proteins.fasta.gz", help="gzip")
-    parser.add_argument("--tokens", type=int, default=40_000, help="in a round, roughly")
+    parser.add_argument("--tokens", type=int, default=30_000, help="in a round, roughly")
     parser.add_argument("--peer-batch-tokens", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=os.cpu_count())

@@ -67,6 +67,7 @@ class Embedding(InferTest):
     def test_a_file_in_any_form_gives_the_same_and_repairs_are_announced(self):
         clean = self.embed(">a\nMKTAYX\n>b\nGHIK\n")
         self.assertEqual(self.embed(gzip.compress("id;Sequence\r\na;MKTAYX\r\nb;ghik\r\n".encode("utf-16"))), clean)
+        self.assertEqual(self.embed("id,seq,heavy\na,W,MKTAYX\nb,W,GHIK\n", "--sequence-column", "heavy"), clean)
         self.assertEqual(self.embed(">a\nMK--taYJ*\n>b\nGH.IK"), clean)
         self.assertRegex(self.log, r"gaps .* removed: 3;.*\n.*read as 'X': 1")
         self.infer("embed", "--fasta", "-", "--out", "piped.npy", input=">a\nMKTAYX\n>b\nGHIK\n")
@@ -340,6 +341,9 @@ class Outputs(InferTest):
         self.assert_refused(self.embedding, "in.fa:402")
         self.write("in.fa", ">a\n>b\n")
         self.assert_refused(self.embedding, "no record has a sequence")
+        for empty in [">a\n", "sequence\n"]:
+            result = self.run_program(*self.embedding, "--fasta", "-", input=empty, status=1)
+            self.assertIn("no record has a sequence", result.stderr)
 
     def test_links_and_pipes_are_not_replaced(self):
         scoring = self.command("score", "--fasta", self.write("a.fa", ">a\nMK\n"), "--out")
