@@ -38,8 +38,7 @@ static inline IndexEntry* corpus_enter(Corpus* c, const Protein* p, Fate fate) {
     return e;
 }
 
-static inline void corpus_take(void* context, const Protein* p) {
-    Corpus* c = (Corpus*)context;
+static inline void corpus_add(Corpus* c, const Protein* p) {
     if (p->length == 0) {
         c->tally.fates[DROP_EMPTY]++;
         return;
@@ -54,6 +53,10 @@ static inline void corpus_take(void* context, const Protein* p) {
         c->ids[c->representatives] = key_of_id(p->id);
     }
     c->representatives++;
+}
+
+static inline void corpus_take(void* corpus, const Protein* proteins, int count) {
+    for (int i = 0; i < count; i++) corpus_add((Corpus*)corpus, &proteins[i]);
 }
 
 static inline Lookup corpus_lookup(const Corpus* c, int64_t room) {

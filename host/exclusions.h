@@ -20,14 +20,17 @@ typedef struct {
     KeySet matched;         // of both kinds
 } Exclusions;
 
-static inline void exclusions_take(void* context, const Protein* p) {
-    Exclusions* x = (Exclusions*)context;
+static inline void exclusions_add(Exclusions* x, const Protein* p) {
     Exclusion entry = {key_of_id(p->id), p->key, x->names.length};
     if (entry.id) keys_add(&x->ids, entry.id);
     if (entry.sequence) keys_add(&x->sequences, entry.sequence);
     text_append(&x->names, p->id, strlen(p->id) + 1);
     RESERVE(Exclusion, x->entries, x->capacity, x->count + 1);
     x->entries[x->count++] = entry;
+}
+
+static inline void exclusions_take(void* exclusions, const Protein* proteins, int count) {
+    for (int i = 0; i < count; i++) exclusions_add((Exclusions*)exclusions, &proteins[i]);
 }
 
 // The first field of each line, so a table of MMseqs2's hits serves as it is.
@@ -44,25 +47,23 @@ static inline void exclusions_read_ids(Exclusions* x, Input* in, Error* error) {
         }
         id[length] = '\0';
         Protein named = {NULL, 0, id, 0};
-        if (length > 0 && id[0] != '#') exclusions_take(x, &named);
+        if (length > 0 && id[0] != '#') exclusions_add(x, &named);
     }
 }
 
 // Whether the first line is the header of a table with sequences.
 static inline bool exclusions_are_a_table(const Input* in, const char* column) {
-    Text line = {NULL, 0, 0};
     TableRow row = {{NULL, 0, 0}, NULL, 0, 0, 1};
     const uint8_t* end = in->at;
     while (end < in->end && *end != '\n' && *end != '\r') end++;
-    text_append(&line, in->at, (size_t)(end - in->at));
-    row.text = line;
-    for (size_t at = 0; at <= line.length; at = row.fields[row.count - 1].end + 1) {
-        TableField field = {at, at + strcspn(line.data + at, "\"" TABLE_DELIMITERS), 0};
+    text_append(&row.text, in->at, (size_t)(end - in->at));
+    for (size_t at = 0; at <= row.text.length; at = row.fields[row.count - 1].end + 1) {
+        TableField field = {at, at + strcspn(row.text.data + at, "\"" TABLE_DELIMITERS), 0};
         RESERVE(TableField, row.fields, row.capacity, row.count + 1);
         row.fields[row.count++] = field;
     }
     bool found = table_find(&row, column ? column : SEQUENCE_COLUMNS) >= 0;
-    free(line.data), free(row.fields);
+    free(row.text.data), free(row.fields);
     return found;
 }
 

@@ -18,7 +18,8 @@ typedef struct {
     uint64_t key;  // of the tokens
 } Protein;
 
-typedef void TakeProtein(void* context, const Protein* protein);
+// Gets up to GROUP at a time.
+typedef void TakeProteins(void* context, const Protein* proteins, int count);
 
 typedef struct {
     Meter meter;
@@ -85,7 +86,7 @@ static inline void batch_tokenize(ProteinBatch* b) {
 // A batch on its way to `take`.
 typedef struct {
     ProteinBatch* batch;
-    TakeProtein* take;
+    TakeProteins* take;
     void* context;
     pthread_t thread;
     bool running;
@@ -96,11 +97,14 @@ static inline void* handover_run(void* argument) {
     if (!h->batch->tokenized) batch_tokenize(h->batch);
     const Text bytes = h->batch->bytes;
     BatchHeader header;
+    Protein group[GROUP];
+    int count = 0;
     for (size_t at = 0; at < bytes.length; at += header.size) {
         memcpy(&header, bytes.data + at, sizeof header);
         const char* tokens = bytes.data + at + sizeof header;
         Protein protein = {(const Token*)tokens, header.length, tokens + header.length, header.key};
-        h->take(h->context, &protein);
+        group[count++] = protein;
+        if (count == GROUP || at + header.size == bytes.length) h->take(h->context, group, count), count = 0;
     }
     return NULL;
 }
@@ -117,8 +121,8 @@ static inline void handover_start(Handover* h, ProteinBatch* batch, bool last) {
     if (!h->running) handover_run(h);
 }
 
-// Calls `take` for each record of an open file, and closes it.
-static inline void intake_records(Intake* in, Fasta* f, TakeProtein* take, void* context) {
+// Gives `take` all records of an open file, and closes it.
+static inline void intake_records(Intake* in, Fasta* f, TakeProteins* take, void* context) {
     Handover h;
     memset(&h, 0, sizeof h);
     h.take = take, h.context = context;
@@ -146,7 +150,7 @@ static inline void intake_records(Intake* in, Fasta* f, TakeProtein* take, void*
 }
 
 // The same for a file that counts as input: FASTA or a table as its content shows, unless `table` says which.
-static inline void intake_file(Intake* in, const char* path, bool table, TakeProtein* take, void* context) {
+static inline void intake_file(Intake* in, const char* path, bool table, TakeProteins* take, void* context) {
     if (in->error->set) return;
     Fasta f;
     if (table) {

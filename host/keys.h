@@ -2,6 +2,8 @@
 #ifndef HOST_KEYS_H
 #define HOST_KEYS_H
 
+#include <sys/mman.h>
+
 #include "../esm2.cuh"
 #include "text.h"
 
@@ -43,7 +45,16 @@ typedef struct {
 static inline Lookup lookup_create(int64_t room, const uint64_t* first_key, size_t stride) {
     int64_t size = room * 31 / 20 + 1;
     Lookup table = {NEW(uint32_t, size), size, room, (const char*)first_key, stride};
+#ifdef MADV_HUGEPAGE  // with small pages, finding the page takes as long as reading the slot
+    enum { HUGE_PAGE = 1 << 21 };
+    size_t skip = -(uintptr_t)table.slots % HUGE_PAGE, bytes = sizeof *table.slots * (size_t)size;
+    if (bytes > skip + HUGE_PAGE) (void)madvise((char*)table.slots + skip, bytes - skip, MADV_HUGEPAGE);
+#endif
     return table;
+}
+
+static inline uint64_t lookup_key(const Lookup* table, int64_t item) {
+    return *(const uint64_t*)(table->keys + (size_t)item * table->stride);
 }
 
 // Where the search for a key starts: its place between 0 and 2^64, scaled to the table.
@@ -54,7 +65,7 @@ static inline uint32_t* lookup_home(const Lookup* table, uint64_t key) {
 // The slot of the item with this key, or else the free one where it belongs.
 static inline uint32_t* lookup_slot(const Lookup* table, uint64_t key) {
     uint32_t* slot = lookup_home(table, key);
-    while (*slot && *(const uint64_t*)(table->keys + (*slot - 1) * table->stride) != key) {
+    while (*slot && lookup_key(table, *slot - 1) != key) {
         if (++slot == table->slots + table->size) slot = table->slots;
     }
     return slot;
@@ -65,15 +76,33 @@ static inline int64_t lookup_find(const Lookup* table, uint64_t key) {
     return table->slots ? (int64_t)*lookup_slot(table, key) - 1 : -1;
 }
 
-// A large table's time is all waiting for memory. So a loop over the items up to `end` calls this at each item i, to
-// ask for the slots of one far ahead, and for the keys in the slots of one nearer.
-static inline void lookup_look_ahead(const Lookup* table, int64_t i, int64_t end) {
-    if (i + 32 >= end) return;
-    __builtin_prefetch(lookup_home(table, *(const uint64_t*)(table->keys + (size_t)(i + 32) * table->stride)));
-    const uint32_t* slot = lookup_home(table, *(const uint64_t*)(table->keys + (size_t)(i + 16) * table->stride));
-    for (; slot < table->slots + table->size && *slot; slot++) {
-        __builtin_prefetch(table->keys + (*slot - 1) * table->stride);
+// Starts to load it into the cache. Without the asm, gcc takes a function that only does this for one that does
+// nothing.
+static inline void ask_for(const void* memory) {
+    __builtin_prefetch(memory);
+    __asm__ volatile("");
+}
+
+// A large table's time is all waiting for memory, and many waits at once take no longer than one. So keys are
+// looked up in groups, and this first asks for all of a group's slots, and then for the keys in them.
+enum { GROUP = 32 };
+
+static inline void lookup_prepare(const Lookup* table, const uint64_t* keys, int count) {
+    if (!table->slots) return;
+    for (int i = 0; i < count; i++) ask_for(lookup_home(table, keys[i]));
+    for (int i = 0; i < count; i++) {
+        for (const uint32_t* slot = lookup_home(table, keys[i]); slot < table->slots + table->size && *slot; slot++) {
+            ask_for(table->keys + (*slot - 1) * table->stride);
+        }
     }
+}
+
+// The same for a loop over the table's own items up to `end`, which calls this at each item i.
+static inline void lookup_look_ahead(const Lookup* table, int64_t i, int64_t end) {
+    if (i % GROUP != 0 || i + GROUP > end) return;
+    uint64_t keys[GROUP];
+    for (int j = 0; j < GROUP; j++) keys[j] = lookup_key(table, i + j);
+    lookup_prepare(table, keys, GROUP);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

@@ -59,10 +59,8 @@ static inline Lookup members_index_clusters(Corpus* c, KeySet* shared) {
     return by_id;
 }
 
-static inline void members_link(Members* m, const Lookup* by_id, uint32_t cluster, const char* member) {
+static inline void members_link(Members* m, const Lookup* by_id, uint32_t cluster, uint64_t id, const char* member) {
     Corpus* c = m->corpus;
-    uint64_t id = key_of_id(member);
-    __builtin_prefetch(lookup_home(by_id, id));
     int64_t known = m->ids.count, link = keys_add(&m->ids, id);
     if (link < known && m->cluster_of[link] == cluster) return;
     if (link < known) {
@@ -82,23 +80,52 @@ static inline void members_link(Members* m, const Lookup* by_id, uint32_t cluste
     }
 }
 
-static inline void members_read_pairs(Members* m, ClusterMap* map, Meter* meter, Error* error) {
+typedef struct {
+    int count;
+    uint64_t clusters[GROUP], members[GROUP];          // keys
+    Phrase cluster_names[GROUP], member_names[GROUP];  // enough of each for an example
+} Pairs;
+
+static inline bool pairs_read(Pairs* p, ClusterMap* map, Error* error) {
+    for (p->count = 0; p->count < GROUP && cluster_map_next(map, error); p->count++) {
+        p->clusters[p->count] = key_of_id(map->cluster);
+        p->members[p->count] = key_of_id(map->member);
+        memcpy(p->cluster_names[p->count].s, map->cluster, sizeof(Phrase) - 1);
+        memcpy(p->member_names[p->count].s, map->member, sizeof(Phrase) - 1);
+    }
+    return p->count > 0;
+}
+
+static inline void members_link_pairs(Members* m, const Lookup* by_id, const KeySet* shared, const Pairs* p) {
+    Corpus* c = m->corpus;
+    lookup_prepare(by_id, p->clusters, p->count);
+    lookup_prepare(by_id, p->members, p->count);
+    lookup_prepare(&m->ids.lookup, p->members, p->count);
+    int64_t named[GROUP];
+    for (int i = 0; i < p->count; i++) {
+        named[i] = lookup_find(by_id, p->clusters[i]);
+        if (named[i] >= 0) ask_for(&c->writer.entries[named[i]].cluster);
+    }
+    for (int i = 0; i < p->count; i++) {
+        if (keys_find(shared, p->clusters[i]) >= 0)
+            unmatched_add(&c->tally.unmatched[ODD_SHARED], p->cluster_names[i].s);
+        if (named[i] < 0) {
+            unmatched_add(&c->tally.unmatched[ODD_MAP_CLUSTER], p->cluster_names[i].s);
+        } else {
+            members_link(m, by_id, c->writer.entries[named[i]].cluster, p->members[i], p->member_names[i].s);
+        }
+    }
+}
+
+static inline void members_read_map(Members* m, ClusterMap* map, Meter* meter, Error* error) {
     Corpus* c = m->corpus;
     KeySet shared;
-    memset(&shared, 0, sizeof shared);
+    Pairs pairs;
+    memset(&shared, 0, sizeof shared), memset(&pairs, 0, sizeof pairs);
     Lookup by_id = members_index_clusters(c, &shared);
-    uint64_t last_id = 0;
-    int64_t cluster = -1;
-    while (cluster_map_next(map, error)) {
-        uint64_t id = key_of_id(map->cluster);
-        if (id != last_id) {
-            int64_t named = lookup_find(&by_id, last_id = id);
-            cluster = named < 0 ? -1 : (int64_t)c->writer.entries[named].cluster;
-        }
-        if (keys_find(&shared, id) >= 0) unmatched_add(&c->tally.unmatched[ODD_SHARED], map->cluster);
-        if (cluster < 0) unmatched_add(&c->tally.unmatched[ODD_MAP_CLUSTER], map->cluster);
-        if (cluster >= 0) members_link(m, &by_id, (uint32_t)cluster, map->member);
-        if (map->pairs % 4096 == 0) meter_update(meter, "pairs of the map", map->pairs, map->input->bytes_read);
+    while (pairs_read(&pairs, map, error)) {
+        members_link_pairs(m, &by_id, &shared, &pairs);
+        meter_update(meter, "pairs of the map", map->pairs, map->input->bytes_read);
     }
     if (m->ids.count == 0) {
         error_set(error,
@@ -117,7 +144,7 @@ static inline void members_open(Members* m, Corpus* c, ClusterMap* map, Meter* m
     Path names = path_in(c->writer.staging.s, "member-ids");
     m->names = fopen(names.s, "w+b");
     if (!m->names || unlink(names.s) != 0) write_failed(error, names.s);
-    if (!error->set) members_read_pairs(m, map, meter, error);
+    if (!error->set) members_read_map(m, map, meter, error);
     meter->finished += map->input->bytes_read;
     c->tally.incomplete_lines = map->incomplete;
     free(c->ids);
@@ -132,10 +159,9 @@ static inline void members_open(Members* m, Corpus* c, ClusterMap* map, Meter* m
 // ---------------------------------------------------------------------------------------------------------------------
 // The members
 
-static inline void members_take(void* context, const Protein* p) {
-    Members* m = (Members*)context;
+// `link` is its number among the map's members, or -1.
+static inline void members_add(Members* m, const Protein* p, int64_t link) {
     Corpus* c = m->corpus;
-    int64_t link = keys_find(&m->ids, key_of_id(p->id));
     if (link >= 0) m->found[link / 8] |= (uint8_t)(1 << link % 8);
     if (link < 0) unmatched_add(&c->tally.unmatched[ODD_MEMBER], p->id);
     bool excluded = p->length > 0 && exclusions_match(&c->exclusions, p);
@@ -149,6 +175,22 @@ static inline void members_take(void* context, const Protein* p) {
     if (fate == KEPT && keys_find(&m->held_out, p->key) >= 0) fate = DROP_HELD_OUT;
     IndexEntry* e = corpus_enter(c, p, fate);
     if (e) e->cluster = cluster;
+}
+
+static inline void members_take(void* members, const Protein* proteins, int count) {
+    Members* m = (Members*)members;
+    uint64_t ids[GROUP] = {0};
+    int64_t links[GROUP];
+    for (int i = 0; i < count; i++) ids[i] = key_of_id(proteins[i].id);
+    lookup_prepare(&m->ids.lookup, ids, count);
+    for (int i = 0; i < count; i++) {
+        links[i] = keys_find(&m->ids, ids[i]);
+        if (links[i] >= 0) ask_for(&m->cluster_of[links[i]]), ask_for(&m->found[links[i] / 8]);
+    }
+    for (int i = 0; i < count; i++) {
+        if (links[i] >= 0) ask_for(&m->corpus->writer.entries[m->cluster_of[links[i]]].cluster);
+    }
+    for (int i = 0; i < count; i++) members_add(m, &proteins[i], links[i]);
 }
 
 // Counts the map's members that never came, and frees the map.
@@ -257,7 +299,7 @@ static inline void members_gather(Corpus* c) {
     // Sweeps, and not one cycle after another: their swaps do not wait for each other's memory.
     for (int64_t first = 0; first < n;) {
         for (int64_t i = first; i < n; i++) {
-            if (i + 16 < n) __builtin_prefetch(&entries[entries[i + 16].cluster]);
+            if (i + 16 < n) ask_for(&entries[entries[i + 16].cluster]);
             IndexEntry moving = entries[i];
             entries[i] = entries[moving.cluster];
             entries[moving.cluster] = moving;

@@ -55,10 +55,17 @@ def write_records(out: IO[bytes], count: int, mean_length: int = MEAN_LENGTH, fa
 
 
 def write_map(out: IO[bytes], clusters: int, members: int) -> None:
-    """Each member in a cluster of its own choosing, in no order, which is the hardest case for the caches."""
+    """Members fall into clusters by chance and are listed in no order, which is the hardest case for the caches."""
     for first in range(0, members, BLOCK):
         numbers = [i * 1_000_003 % members for i in range(first, min(first + BLOCK, members))]
-        out.write(b"".join([b"UniRef50_%07X\tUniRef90_%07X\n" % (i * i // 7 % clusters, i) for i in numbers]))
+        out.write(
+            b"".join(
+                [
+                    b"UniRef50_%07X\tUniRef90_%07X\n" % (i * i * 2_654_435_761 % 4_294_967_291 % clusters, i)
+                    for i in numbers
+                ]
+            )
+        )
 
 
 def measure(*command: object, output: Path) -> tuple[float, int]:
