@@ -207,7 +207,7 @@ static void dump_shards(const Options* o, Error* error) {
     Record record = {NULL, NULL, 0, 0, NULL, 0};
     char* letters = NEW(char, RECORD_MAX_TOKENS);
     shards_open(&shards, o->dump.s, error);
-    for (int split = 0; split < SPLITS && !error->set; split++) {
+    for (int split = 0; split < SPLITS && !error->set && shards.splits[split].addresses; split++) {
         if (o->split >= 0 && o->split != split) continue;
         for (int64_t r = 0; r < shards.splits[split].records && !ferror(stdout); r++) {
             if (!shards_read(&record, &shards, split, r, VOCAB, error)) break;

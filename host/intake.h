@@ -60,7 +60,7 @@ static inline bool batch_fill(ProteinBatch* b, Fasta* f, Error* error) {
 // eight letters are looked up in that time.
 static inline void batch_tokenize(ProteinBatch* b) {
     int code_of[256] = {0};  // a letter's token, plus 256 if it also names a base
-    for (char c = 'A'; c <= 'Z'; c++) code_of[(int)c] = esm2_token(c) + (strchr("ACGTUN", c) ? 256 : 0);
+    for (int c = 'A'; c <= 'Z'; c++) code_of[c] = esm2_token((char)c) + (strchr("ACGTUN", c) ? 256 : 0);
     BatchHeader header;
     for (size_t at = 0; at < b->bytes.length; at += header.size) {
         memcpy(&header, b->bytes.data + at, sizeof header);
