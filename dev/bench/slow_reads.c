@@ -24,8 +24,8 @@ ssize_t pread64(int fd, void* to, size_t count, int64_t offset) {
 
 void* mmap64(void* address, size_t count, int protection, int flags, int fd, int64_t offset) {
     if (fd >= 0) wait_for(count);
-    return (void*)syscall(SYS_mmap, address, count, protection, flags, fd,
-                          offset);  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how the kernel answers
+    return (void*)syscall(SYS_mmap, address, count, protection, flags, fd, offset);
 }
 
 // So that the benchmark can tell that no read went around us.

@@ -44,7 +44,7 @@ static inline Text transcript(Reader reader, const char* bytes, size_t count, bo
 static inline void require_told(const Text* expected, Reader reader, const char* bytes, size_t count) {
     bool accepted;
     Text told = transcript(reader, bytes, count, &accepted);
-    bool same = told.length == expected->length && memcmp(told.data, expected->data, told.length) == 0;
+    bool same = told.data && expected->data && strcmp(told.data, expected->data) == 0;
     if (!same) (void)fprintf(stderr, "expected:\n%s\nbut got:\n%s\n", expected->data, told.data);
     REQUIRE(same);
     free(told.data);

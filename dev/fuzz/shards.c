@@ -70,7 +70,7 @@ static void repair(Text* files) {
 
 static bool check_record(const Shards* shards, const Text* files, int split, int64_t number) {
     Error error = NO_ERROR;
-    Record r = {NULL, NULL, 0, 0, NULL, 0};
+    Record r = {NULL, NULL, 0, 0, NEW(uint8_t, 1), 1};  // a buffer that has to grow
     bool read = shards_read(&r, shards, split, number, VOCAB, &error);
     REQUIRE(read != error.set && (read || strstr(error.message, SHARDS_REMEDY)));
     if (read) {
