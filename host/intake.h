@@ -56,27 +56,34 @@ static inline bool batch_fill(ProteinBatch* b, Fasta* f, Error* error) {
     return true;
 }
 
-// Turns the letters into tokens, and fills in the keys. Each step of a key waits for the one before, and the next
-// eight letters are looked up in that time.
+// Turns up to eight letters into tokens where they lie, and returns those as one word. code_of has each letter's token,
+// plus 256 if it also names a base.
+static inline uint64_t tokenize_word(Token* letters, uint32_t count, const uint16_t* code_of, int* bases) {
+    uint64_t word = 0;
+    int sum = 0;  // eight tokens add up to less than 256
+#pragma GCC unroll 8
+    for (uint32_t i = 0; i < count; i++) {
+        sum += code_of[letters[i]];
+        word |= (uint64_t)(Token)code_of[letters[i]] << 8 * i;
+    }
+    memcpy(letters, &word, count);
+    *bases += sum >> 8;
+    return word;
+}
+
+// Also fills in the keys. Each step of a key waits for the one before, and the next letters are looked up in that time.
 static inline void batch_tokenize(ProteinBatch* b) {
-    int code_of[256] = {0};  // a letter's token, plus 256 if it also names a base
-    for (int c = 'A'; c <= 'Z'; c++) code_of[c] = esm2_token((char)c) + (strchr("ACGTUN", c) ? 256 : 0);
+    uint16_t code_of[256] = {0};
+    for (int c = 'A'; c <= 'Z'; c++) code_of[c] = (uint16_t)(esm2_token((char)c) + (strchr("ACGTUN", c) ? 256 : 0));
     BatchHeader header;
     for (size_t at = 0; at < b->bytes.length; at += header.size) {
         memcpy(&header, b->bytes.data + at, sizeof header);
-        Token* tokens = (Token*)b->bytes.data + at + sizeof header;
+        Token* next = (Token*)b->bytes.data + at + sizeof header;
         uint64_t key = header.length;
+        uint32_t left = header.length;
         int bases = 0;
-        for (uint32_t first = 0; first < header.length; first += 8) {
-            uint64_t word = 0;
-            for (uint32_t i = 0; i < 8 && first + i < header.length; i++) {
-                int code = code_of[tokens[first + i]];
-                tokens[first + i] = (Token)code;
-                word |= (uint64_t)(Token)code << 8 * i;
-                bases += code >> 8;
-            }
-            key = key_step(key, word);
-        }
+        for (; left >= 8; left -= 8, next += 8) key = key_step(key, tokenize_word(next, 8, code_of, &bases));
+        if (left > 0) key = key_step(key, tokenize_word(next, left, code_of, &bases));
         memcpy(b->bytes.data + at, &key, sizeof key);
         b->residues += header.length, b->bases += bases;
     }
