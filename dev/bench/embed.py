@@ -2,7 +2,8 @@
 
 The peer has SDPA and length-sorted batches, picked from all over the sorted file so that next to nothing is padding.
 Its clock runs only around the model, after a warm-up; ours runs around the whole program, which gets the same proteins
-unsorted. The two take turns, and each figure is the median of its rounds. Run it on an idle machine.
+unsorted. The two take turns, and each figure is the median of its rounds. Run it on an idle machine; on a busy
+one, --threads 1 --cpu-time counts only the time in which each had a core.
 """
 
 import argparse
@@ -21,6 +22,11 @@ from speed import ROOT, Result, run
 SHAPES = {"8m": (6, 320), "35m": (12, 480), "150m": (30, 640)}  # layers and width; all have 20 heads
 LETTERS = "LAGVSERTIDPKQNFYMHWCXBUZO"
 CLS, PAD, EOS = 0, 1, 2
+
+
+def now(cpu_time: bool) -> float:
+    """CPU time includes that of the children that have ended."""
+    return sum(os.times()[:4]) if cpu_time else time.perf_counter()
 
 
 def pick_batches(fasta: Path, batch_tokens: int, count: int) -> list[list[str]]:
@@ -46,7 +52,7 @@ def make_model(folder: Path, size: str) -> None:
     EsmForMaskedLM(config).save_pretrained(folder)
 
 
-def peer(scratch: Path, order: list[int]) -> None:
+def peer(scratch: Path, order: list[int], cpu_time: bool) -> None:
     """Prints its seconds, and how far its vectors are from those that infer_esm2 has left."""
     import numpy
     import torch
@@ -59,11 +65,11 @@ def peer(scratch: Path, order: list[int]) -> None:
         rows = [torch.tensor([CLS, *(4 + LETTERS.index(letter) for letter in sequence), EOS]) for sequence in batch]
         tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
         residues = (tokens > EOS)[..., None]
-        started = time.perf_counter()
+        started = now(cpu_time)
         with torch.inference_mode():
             hidden = model(input_ids=tokens, attention_mask=(tokens != PAD).long()).last_hidden_state
             means.append((hidden * residues).sum(1) / residues.sum(1))
-        seconds.append(time.perf_counter() - started)
+        seconds.append(now(cpu_time) - started)
     theirs = torch.cat(means[1:])[order].numpy()
     error = float(numpy.linalg.norm(numpy.load(scratch / "out.npy") - theirs) / numpy.linalg.norm(theirs))
     json.dump({"seconds": sum(seconds[1:]), "error": error, "threads": torch.get_num_threads()}, sys.stdout)
@@ -84,10 +90,10 @@ def contest(args: argparse.Namespace, size: str, scratch: Path) -> None:
     ours, theirs = [], []
     for number in range(args.rounds):
         flags = ["--model", scratch / "model", "--fasta", scratch / "in.fa", "--out", scratch / "out.npy"]
-        started = time.perf_counter()
+        started = now(args.cpu_time)
         peak = run(ROOT / "infer_esm2", "embed", *flags)[1]
-        ours.append(Result(tokens / (time.perf_counter() - started), peak))
-        out, peak = run(sys.executable, __file__, "--peer", scratch)
+        ours.append(Result(tokens / (now(args.cpu_time) - started), peak))
+        out, peak = run(sys.executable, __file__, "--peer", scratch, *["--cpu-time"] * args.cpu_time)
         report = json.loads(out)
         if report["threads"] != args.threads or not report["error"] < 1e-4:
             sys.exit(f"the peer did other work: {report}")
@@ -111,6 +117,7 @@ def main() -> None:
     parser.add_argument("--peer-batch-tokens", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--cpu-time", action="store_true", help="in place of the wall clock")
     # PyTorch stays out of this process, since a child's peak memory starts at its parent's.
     parser.add_argument("--make-model", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--peer", type=Path, help=argparse.SUPPRESS)
@@ -118,7 +125,7 @@ def main() -> None:
     if args.make_model:
         make_model(args.make_model, args.sizes[0])
     elif args.peer:
-        peer(args.peer, shuffled((args.peer / "in.fa").read_text().count(">")))
+        peer(args.peer, shuffled((args.peer / "in.fa").read_text().count(">")), args.cpu_time)
     else:
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(args.threads)
         for size in args.sizes:
