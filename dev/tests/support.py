@@ -72,7 +72,14 @@ def copy_project(to):
     """The sources alone, as in a fresh clone."""
     for name in ["cpu", "host", "dev", "docs"]:
         shutil.copytree(ROOT / name, to / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for path in [ROOT / "Makefile", ROOT / "README.md", ROOT / "LICENSE", *ROOT.glob("*.c"), *ROOT.glob("*.cu"), *ROOT.glob("*.cuh")]:
+    for path in [
+        ROOT / "Makefile",
+        ROOT / "README.md",
+        ROOT / "LICENSE",
+        *ROOT.glob("*.c"),
+        *ROOT.glob("*.cu"),
+        *ROOT.glob("*.cuh"),
+    ]:
         shutil.copy(path, to)
 
 
