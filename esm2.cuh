@@ -22,20 +22,25 @@
 // fp32. -DESM2_NCCL lets several GPUs train together. A C compiler takes the operations from cpu/ instead.
 //
 //    The model, in plain C             The operations, in CUDA
-//    1. Numbers and randomness         11. The GPU as a device
-//    2. Vocabulary and configuration   12. Tools for kernels
-//    3. Samples: draw, crop, mask      13. Sums over tokens
-//    4. The packed batch               14. Embeddings, gather, dropout
-//    5. The learning rate              15. LayerNorm
-//    6. Parameters                     16. Linear layers and GELU
-//    7. The list of operations         17. Attention, plain
-//    8. Activations and the model      18. Attention, fused
-//    9. Forward and backward           19. The loss
-//   10. The update                     20. Weights and AdamW
-//                                      21. Between GPUs
+//    1. Numbers and randomness         12. The GPU as a device
+//    2. Vocabulary and configuration   13. Tools for kernels
+//    3. Samples: draw, crop, mask      14. Sums over tokens
+//    4. The packed batch               15. Embeddings, gather, dropout
+//    5. The learning rate              16. Rotary embeddings
+//    6. Parameters                     17. LayerNorm
+//    7. The list of operations         18. Linear layers and GELU
+//    8. Activations and the model      19. Attention, plain
+//    9. Forward and backward           20. Attention, fused
+//   10. Who holds the weights          21. The loss
+//   11. The update                     22. Weights and AdamW
+//                                      23. Between GPUs
+//
+// For the idea alone, read 3, 4, 9 and 11, with cpu/plain.h beside them. The other sections of the left column lay out
+// memory. docs/tutorial.md follows one protein through it all, with numbers.
 //
 // Shapes: T tokens in a batch, M of them targets; C the width, H heads of size h = C / H, F the feed-forward width,
-// L layers, V the vocabulary. Matrices are row-major, and an output comes first in every signature.
+// L layers, V the vocabulary. Matrices are row-major, an output comes first in every signature, and dx is the
+// derivative of the loss with respect to x.
 #ifndef ESM2_CUH
 #define ESM2_CUH
 
@@ -355,21 +360,6 @@ static inline bool esm2_batch_add(Batch* b, const Sample* s) {
     return true;
 }
 
-// Dropout of the usual kind, which ESM-1nv has and ESM-2 does not: a share of the numbers become zero, and the others
-// grow to make up for them. No mask is stored. The backward pass works it out again, and since it follows from the
-// sample and not from the row, it does not matter how a step was cut into batches.
-typedef struct {
-    float rate;
-    uint64_t key;
-} Dropout;
-
-// What channel c of row t is multiplied by. One random number serves four channels, with 16 bits for each.
-ANYWHERE static inline float dropout_factor(Dropout r, const Batch* b, int64_t t, unsigned c) {
-    uint64_t key = random_bits(random_bits(r.key, (uint64_t)b->samples[t]), (uint64_t)b->positions[t]);
-    unsigned draw = (unsigned)(random_bits(key, c / 4) >> (c % 4 * 16)) % 65536;
-    return (float)draw < r.rate * 65536 ? 0 : 1 / (1 - r.rate);
-}
-
 // ---------------------------------------------------------------------------------------------------------------------
 // 5. The learning rate
 
@@ -549,6 +539,21 @@ static inline Plan esm2_plan(int max_tokens) {
     return plan;
 }
 
+// Dropout of the usual kind, which ESM-1nv has and ESM-2 does not: a share of the numbers become zero, and the others
+// grow to make up for them. No mask is stored. The backward pass works it out again, and since it follows from the
+// sample and not from the row, it does not matter how a step was cut into batches.
+typedef struct {
+    float rate;
+    uint64_t key;
+} Dropout;
+
+// What channel c of row t is multiplied by. One random number serves four channels, with 16 bits for each.
+ANYWHERE static inline float dropout_factor(Dropout r, const Batch* b, int64_t t, unsigned c) {
+    uint64_t key = random_bits(random_bits(r.key, (uint64_t)b->samples[t]), (uint64_t)b->positions[t]);
+    unsigned draw = (unsigned)(random_bits(key, c / 4) >> (c % 4 * 16)) % 65536;
+    return (float)draw < r.rate * 65536 ? 0 : 1 / (1 - r.rate);
+}
+
 typedef struct Device Device;  // whatever the operations keep between calls
 
 // What every operation may need to know besides its tensors.
@@ -565,6 +570,7 @@ typedef struct {
     real correction1, correction2;  // 1 / (1 - beta^updates)
 } AdamStep;
 
+// The device, and its memory
 static inline size_t device_scratch_bytes(Config c, Plan plan);
 static inline Device* device_open(Config c, Plan plan, char* scratch);
 static inline void device_close(Device* device);
@@ -578,7 +584,8 @@ static inline void copy_to_host(void* to, const void* from, size_t bytes, Device
 static inline void read_activations(real* to, const floatX* from, int64_t n, Device* device);
 static inline void batch_upload(Batch* to, const Batch* from, Device* device);  // `to` points into the device's copy
 
-static inline void embedding_forward(floatX* x, const Tensor* embedding, const real* scales, Pass d);  // NULL for ones
+// The layers. Without `scales`, every token's is 1.
+static inline void embedding_forward(floatX* x, const Tensor* embedding, const real* scales, Pass d);
 static inline void embedding_backward(const floatX* dx, const Tensor* embedding, const real* scales, Pass d);
 static inline void positions_forward(floatX* x, const Tensor* table, Pass d);  // in place
 static inline void positions_backward(const floatX* dx, const Tensor* table, Pass d);
@@ -604,14 +611,14 @@ static inline void decoder_backward(floatX* dx, const floatX* dlogits, const flo
 static inline void loss_forward(double* sum, const real* logits, Pass d);  // adds to *sum
 static inline void loss_backward(floatX* dlogits, const real* logits, Pass d);
 
-// Every rank has to call these, in the same order. The first may go on beside later operations, until the second.
-// Of the n numbers, it sums only the caller's shard; the others are left undefined.
+// Between ranks, which all have to call these in the same order. reduce_start sums x over the ranks, and may go on
+// beside later operations until reduce_finish. Of the n numbers, only those of the caller's shard are then defined.
 static inline void reduce_start(real* x, int64_t n, int shards, Device* device);
 static inline void reduce_finish(Device* device);
 static inline void gather_shards(floatX* x, int64_t n, Device* device);  // each rank's shard goes to all the others
 static inline void sum_over_ranks(double* total, const double* own, int n, Device* device);
 
-// Numbers first .. first + n - 1 of the key's endless list.
+// The weights. fill_normal gives numbers first .. first + n - 1 of the key's endless list.
 static inline void fill_normal(real* x, int64_t first, int64_t n, double mean, double std, uint64_t key,
                                Device* device);
 static inline void sum_of_squares(double* sum, const real* x, int64_t n, Device* device);
@@ -685,6 +692,7 @@ typedef struct {
 
 static inline int num_sums(const Model* m) { return SUM_SQUARES + m->params.buckets; }
 
+// `a` carries over from layer to layer, so a buffer that is not taken anew is shared with the layer before.
 static inline void acts_lay_out(Acts* acts, Arena* arena, Config c, Plan plan) {
     int T = whole_rows(plan.max_tokens), C = c.width;
     BlockActs a;
@@ -831,72 +839,6 @@ static inline bool esm2_create(Model* m, Config config, Plan plan) {
     return true;
 }
 
-// A stretch of the flat array, and where it begins in a rank's own arrays, which hold its shards one after another.
-typedef struct {
-    int64_t offset, count, local;
-} Span;
-
-// What this rank holds of a stretch, within one bucket. With a single shard, that is all of it.
-static inline Span held_in_bucket(const Model* m, int bucket, int64_t offset, int64_t count) {
-    const int64_t* starts = &m->params.bucket_starts[bucket];
-    int64_t shards = m->params.shards, size = (starts[1] - starts[0]) / shards;
-    int64_t shard = starts[0] + m->plan.team.rank % shards * size;
-    int64_t first = offset > shard ? offset : shard,
-            end = offset + count < shard + size ? offset + count : shard + size;
-    int64_t before = m->plan.rounded_only ? 0 : starts[0] / shards;
-    Span span = {first, end > first ? end - first : 0, before + first - shard};
-    return span;
-}
-
-// The same for a tensor, or a part of one.
-static inline Span esm2_held(const Model* m, int64_t offset, int64_t count) {
-    int bucket = 0;
-    while (bucket + 1 < m->params.buckets && m->params.bucket_starts[bucket + 1] <= offset) bucket++;
-    return held_in_bucket(m, bucket, offset, count);
-}
-
-// Every rank needs all the weights, and when they are sharded can have changed only its own. All ranks call this
-// after esm2_write.
-static inline void esm2_share_weights(Model* m) {
-    const int64_t* starts = m->params.bucket_starts;
-    for (int b = 0; b < m->params.buckets && m->params.shards > 1; b++) {
-        gather_shards(m->values + starts[b], starts[b + 1] - starts[b], m->device);
-    }
-}
-
-static inline void esm2_init_weights(Model* m, uint64_t seed) {
-    for (int i = 0; i < m->params.num_tensors; i++) {
-        const Tensor* t = &m->params.tensors[i];
-        Span s = esm2_held(m, t->offset, t->count);
-        if (s.count == 0) continue;
-        real* w = m->parts[PART_WEIGHTS] + s.local;
-        fill_normal(w, s.offset - t->offset, s.count, t->mean, t->std, random_key(seed, STREAM_WEIGHTS, i), m->device);
-        round_weights(m->values + s.offset, w, s.count, m->device);
-    }
-    esm2_share_weights(m);
-}
-
-// Copy `count` numbers between the host and one of the flat arrays, where a tensor begins at its `offset`. Those that
-// this rank does not hold are passed over.
-static inline void esm2_read(real* to, const Model* m, Part part, int64_t offset, int64_t count) {
-    for (int b = 0; b < m->params.buckets; b++) {
-        Span s = held_in_bucket(m, b, offset, count);
-        if (s.count == 0) continue;
-        const real* from = m->parts[part] + (part == PART_GRADIENTS ? s.offset : s.local);
-        copy_to_host(to + (s.offset - offset), from, sizeof(real) * (size_t)s.count, m->device);
-    }
-}
-
-static inline void esm2_write(Model* m, Part part, int64_t offset, const real* from, int64_t count) {
-    for (int b = 0; b < m->params.buckets; b++) {
-        Span s = held_in_bucket(m, b, offset, count);
-        if (s.count == 0) continue;
-        real* to = m->parts[part] + (part == PART_GRADIENTS ? s.offset : s.local);
-        copy_to_device(to, from + (s.offset - offset), sizeof(real) * (size_t)s.count, m->device);
-        if (part == PART_WEIGHTS) round_weights(m->values + s.offset, to, s.count, m->device);
-    }
-}
-
 // ---------------------------------------------------------------------------------------------------------------------
 // 9. Forward and backward
 //
@@ -1017,8 +959,8 @@ static inline bool esm2_forward(Model* m, const Batch* batch) {
     return true;
 }
 
-// A GPU runs behind the host, so the host can prepare the next batch before it waits in one of these two.
-// (T, C): a vector for each token of the last pass, from the layer at which it stopped.
+// (T, C): a vector for each token of the last pass, from the layer at which it stopped. A GPU runs behind the host,
+// which waits only here, and so can prepare the next batch first.
 static inline void esm2_read_hidden(real* to, const Model* m) {
     if (m->batch.T > 0) read_activations(to, m->encoded, (int64_t)m->batch.T * m->config.width, m->device);
 }
@@ -1042,6 +984,7 @@ static inline void reduce_down_to(Model* m, int bucket) {
     }
 }
 
+// From the loss down to the embedding. With KEEP_INPUTS, a block's activations have to be made again first.
 static inline void model_backward(Model* m, bool last) {
     if (m->batch.M == 0 || m->plan.keep == KEEP_NOTHING) return;  // no loss, or nowhere to put its gradient
     const Params* p = &m->params;
@@ -1071,7 +1014,7 @@ static inline void esm2_backward(Model* m) { model_backward(m, false); }
 static inline void esm2_backward_last(Model* m) { model_backward(m, true); }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 10. The update
+// 10. Who holds the weights
 //
 // Every rank has the whole model and its own proteins. Summing their gradients gives that of the whole step, each makes
 // the same update, and they stay alike: data parallelism.
@@ -1079,6 +1022,75 @@ static inline void esm2_backward_last(Model* m) { model_backward(m, true); }
 // But then each holds the same 12 bytes a parameter of fp32 weights and moments, and does the same work on them. With
 // shards (ZeRO stage 1: Rajbhandari et al., 2020), a rank receives only its shard of the sum, updates that, and hands
 // out the new weights. No more bytes travel, since a sum that all receive is made in those two moves anyway.
+
+// A stretch of the flat array, and where it begins in a rank's own arrays, which hold its shards one after another.
+typedef struct {
+    int64_t offset, count, local;
+} Span;
+
+// What this rank holds of a stretch, within one bucket. With a single shard, that is all of it.
+static inline Span held_in_bucket(const Model* m, int bucket, int64_t offset, int64_t count) {
+    const int64_t* starts = &m->params.bucket_starts[bucket];
+    int64_t shards = m->params.shards, size = (starts[1] - starts[0]) / shards;
+    int64_t shard = starts[0] + m->plan.team.rank % shards * size;
+    int64_t first = offset > shard ? offset : shard,
+            end = offset + count < shard + size ? offset + count : shard + size;
+    int64_t before = m->plan.rounded_only ? 0 : starts[0] / shards;
+    Span span = {first, end > first ? end - first : 0, before + first - shard};
+    return span;
+}
+
+// The same for a tensor, or a part of one.
+static inline Span esm2_held(const Model* m, int64_t offset, int64_t count) {
+    int bucket = 0;
+    while (bucket + 1 < m->params.buckets && m->params.bucket_starts[bucket + 1] <= offset) bucket++;
+    return held_in_bucket(m, bucket, offset, count);
+}
+
+// Every rank needs all the weights, and when they are sharded can have changed only its own. All ranks call this
+// after esm2_write.
+static inline void esm2_share_weights(Model* m) {
+    const int64_t* starts = m->params.bucket_starts;
+    for (int b = 0; b < m->params.buckets && m->params.shards > 1; b++) {
+        gather_shards(m->values + starts[b], starts[b + 1] - starts[b], m->device);
+    }
+}
+
+static inline void esm2_init_weights(Model* m, uint64_t seed) {
+    for (int i = 0; i < m->params.num_tensors; i++) {
+        const Tensor* t = &m->params.tensors[i];
+        Span s = esm2_held(m, t->offset, t->count);
+        if (s.count == 0) continue;
+        real* w = m->parts[PART_WEIGHTS] + s.local;
+        fill_normal(w, s.offset - t->offset, s.count, t->mean, t->std, random_key(seed, STREAM_WEIGHTS, i), m->device);
+        round_weights(m->values + s.offset, w, s.count, m->device);
+    }
+    esm2_share_weights(m);
+}
+
+// Copy `count` numbers between the host and one of the flat arrays, where a tensor begins at its `offset`. Those that
+// this rank does not hold are passed over.
+static inline void esm2_read(real* to, const Model* m, Part part, int64_t offset, int64_t count) {
+    for (int b = 0; b < m->params.buckets; b++) {
+        Span s = held_in_bucket(m, b, offset, count);
+        if (s.count == 0) continue;
+        const real* from = m->parts[part] + (part == PART_GRADIENTS ? s.offset : s.local);
+        copy_to_host(to + (s.offset - offset), from, sizeof(real) * (size_t)s.count, m->device);
+    }
+}
+
+static inline void esm2_write(Model* m, Part part, int64_t offset, const real* from, int64_t count) {
+    for (int b = 0; b < m->params.buckets; b++) {
+        Span s = held_in_bucket(m, b, offset, count);
+        if (s.count == 0) continue;
+        real* to = m->parts[part] + (part == PART_GRADIENTS ? s.offset : s.local);
+        copy_to_device(to, from + (s.offset - offset), sizeof(real) * (size_t)s.count, m->device);
+        if (part == PART_WEIGHTS) round_weights(m->values + s.offset, to, s.count, m->device);
+    }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// 11. The update
 //
 // All ranks call esm2_clear, esm2_summarize and esm2_update together, whether or not they had any proteins.
 
@@ -1178,7 +1190,7 @@ static inline void esm2_update(Model* m, Summary summary, AdamW o, double lr) {
 #include <algorithm>
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 11. The GPU as a device
+// 12. The GPU as a device
 //
 // The host never computes, and seldom waits. It puts work on a stream, a queue that the GPU runs in order, and is
 // soon many kernels ahead. A training step allocates nothing and waits once, to read the loss.
@@ -1194,6 +1206,14 @@ static inline const char* failure_of(cudaError_t e) { return e == cudaSuccess ? 
 static inline const char* failure_of(cublasStatus_t e) { return e ? cublasLtGetStatusString(e) : NULL; }
 #define GPU(call) gpu_check(failure_of(call), #call, __FILE__, __LINE__)
 #define LAUNCHED() gpu_check(failure_of(cudaGetLastError()), __func__, __FILE__, __LINE__)
+
+// Queues a kernel: a function that a grid of blocks runs, once in every thread of every block. A block's threads can
+// share memory and wait for each other, and each 32 of them, a warp, take their steps together.
+#define LAUNCH(kernel, grid, block, device, ...)                   \
+    do {                                                           \
+        kernel<<<grid, block, 0, (device)->stream>>>(__VA_ARGS__); \
+        LAUNCHED();                                                \
+    } while (0)
 
 enum {
     WARP = 32,
@@ -1211,7 +1231,7 @@ struct Work {
 
 // A matrix product's shape, and the kernel that cuBLASLt picked for it.
 struct Product {
-    int shape[8];
+    int shape[8];  // rows and columns of each factor, whether each is transposed, the epilogue, the output's type
     cublasLtMatmulAlgo_t algorithm;
 };
 
@@ -1238,7 +1258,7 @@ struct Device {
     Work* work;        // (num_work) inside batches[0]
     int num_work;
     void* workspace;  // cuBLASLt's
-    float* partials;  // the first stage of a sum: section 13
+    float* partials;  // the first stage of a sum: section 14
     float* dots;      // (H, T) for attention's backward pass
 };
 
@@ -1308,8 +1328,9 @@ static inline void device_wait(Device* device) {
 static inline void device_close(Device* device) {
     device_wait(device);
     GPU(cublasLtDestroy(device->cublas));
-    for (cudaEvent_t e : {device->released, device->arrived, device->produced, device->reduced})
-        GPU(cudaEventDestroy(e));
+    for (cudaEvent_t event : {device->released, device->arrived, device->produced, device->reduced}) {
+        GPU(cudaEventDestroy(event));
+    }
     for (cudaStream_t stream : {device->reductions, device->uploads, device->stream}) GPU(cudaStreamDestroy(stream));
     GPU(cudaFreeHost(device->staging.base));
     free(device->products);
@@ -1419,7 +1440,7 @@ static inline void batch_upload(Batch* to, const Batch* from, Device* device) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 12. Tools for kernels
+// 13. Tools for kernels
 //
 // Outside matrix products and attention, a kernel's time is the bytes that it moves. So a thread takes 8 neighbouring
 // numbers, in bf16 a single 128-bit access, and its neighbour the next 8. All arithmetic is in fp32.
@@ -1541,7 +1562,7 @@ __device__ inline int64_t thread_index() { return (int64_t)blockIdx.x * blockDim
 static inline int blocks_for(int64_t n, int per_block) { return (int)((n + per_block - 1) / per_block); }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 13. Sums over tokens
+// 14. Sums over tokens
 //
 // A parameter's gradient is a sum over all tokens. Atomic additions would land in a different order each time, and
 // round differently, and no run could be repeated. So each block sums some of the rows into a row of `partials`, and
@@ -1593,8 +1614,7 @@ __global__ static void add_partials_kernel(float* grad, const float* partials, i
 }
 
 static inline void add_partials(float* grad, const float* partials, int parts, int width, Device* device) {
-    add_partials_kernel<<<blocks_for(width, 8), dim3(8, 32), 0, device->stream>>>(grad, partials, parts, width);
-    LAUNCHED();
+    LAUNCH(add_partials_kernel, blocks_for(width, 8), dim3(8, 32), device, grad, partials, parts, width);
 }
 
 // The second stage of a sum that is a single number, by one warp.
@@ -1607,12 +1627,13 @@ __global__ static void total_kernel(double* total, const float* partials, int pa
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 14. Embeddings, gather, dropout
+// 15. Embeddings, gather, dropout
 
-// The next five kernels move rows, a warp to each.
+// Unless it says otherwise, a kernel here gives a row to each warp.
 #define ROW_BLOCK dim3(WARP, ROW_WARPS)
 __device__ inline int64_t row_of_warp() { return (int64_t)blockIdx.x * ROW_WARPS + threadIdx.y; }
 
+// to = scale * from, or zeros if there is no `from`
 __device__ inline void copy_row(floatX* to, const floatX* from, float scale, int C) {
     for (int c = threadIdx.x * 8; c < C; c += WARP * 8) {
         Pack<8> p = load_if(from != NULL, from + c);
@@ -1621,66 +1642,14 @@ __device__ inline void copy_row(floatX* to, const floatX* from, float scale, int
     }
 }
 
+// x[t] = scale[t] * E[token[t]]
 __global__ static void embedding_forward_kernel(floatX* x, const floatX* E, const float* scales, Batch b, int C) {
     int64_t t = row_of_warp();
     copy_row(x + t * C, E + (int64_t)b.tokens[t] * C, scales ? scales[t] : 1, C);
 }
 
-__global__ static void positions_forward_kernel(floatX* x, const floatX* P, Batch b, int C) {
-    int64_t t = row_of_warp();
-    for (int c = threadIdx.x * 8; c < C; c += WARP * 8) {
-        Pack<8> row = load<8>(x + t * C + c), place = load<8>(P + (int64_t)b.positions[t] * C + c);
-        EACH(i, 8) row[i] += place[i];
-        store(x + t * C + c, row);
-    }
-}
-
-__global__ static void dropout_kernel(floatX* y, const floatX* x, const floatX* residual, Dropout r, Batch b, int C) {
-    int64_t t = row_of_warp();
-    for (int c = threadIdx.x * 8; c < C; c += WARP * 8) {
-        Pack<8> row = load<8>(x + t * C + c), out = load_if(residual != NULL, residual + t * C + c);
-        EACH(i, 8) out[i] += dropout_factor(r, &b, t, c + i) * row[i];
-        store(y + t * C + c, out);
-    }
-}
-
-__global__ static void gather_forward_kernel(floatX* picked, const floatX* x, Batch b, int C) {
-    int64_t m = row_of_warp();
-    copy_row(picked + m * C, m < b.M ? x + (int64_t)b.target_rows[m] * C : NULL, 1, C);
-}
-
-__global__ static void gather_backward_kernel(floatX* dx, const floatX* dpicked, Batch b, int C) {
-    int64_t m = row_of_warp();
-    if (m < b.M) copy_row(dx + (int64_t)b.target_rows[m] * C, dpicked + m * C, 1, C);
-}
-
 static inline void embedding_forward(floatX* x, const Tensor* embedding, const real* scales, Pass d) {
-    embedding_forward_kernel<<<d.T / ROW_WARPS, ROW_BLOCK, 0, d.device->stream>>>(x, embedding->value, scales, *d.batch,
-                                                                                  d.C);
-    LAUNCHED();
-}
-
-static inline void positions_forward(floatX* x, const Tensor* table, Pass d) {
-    positions_forward_kernel<<<d.T / ROW_WARPS, ROW_BLOCK, 0, d.device->stream>>>(x, table->value, *d.batch, d.C);
-    LAUNCHED();
-}
-
-static inline void dropout(floatX* y, const floatX* x, const floatX* residual, Dropout r, Pass d) {
-    dropout_kernel<<<d.T / ROW_WARPS, ROW_BLOCK, 0, d.device->stream>>>(y, x, residual, r, *d.batch, d.C);
-    LAUNCHED();
-}
-
-static inline void gather_forward(floatX* picked, const floatX* x, Pass d) {
-    int blocks = whole_rows(d.batch->M) / ROW_WARPS;
-    gather_forward_kernel<<<blocks, ROW_BLOCK, 0, d.device->stream>>>(picked, x, *d.batch, d.C);
-    LAUNCHED();
-}
-
-static inline void gather_backward(floatX* dx, const floatX* dpicked, Pass d) {
-    device_zero(dx, sizeof(floatX) * d.T * d.C, d.device);
-    int blocks = blocks_for(d.batch->M, ROW_WARPS);
-    gather_backward_kernel<<<blocks, ROW_BLOCK, 0, d.device->stream>>>(dx, dpicked, *d.batch, d.C);
-    LAUNCHED();
+    LAUNCH(embedding_forward_kernel, d.T / ROW_WARPS, ROW_BLOCK, d.device, x, embedding->value, scales, *d.batch, d.C);
 }
 
 // dE[v] += the sum of scale[t] * dx[t] over the rows t that hold token v. A block works for one v, blockIdx.z. A warp
@@ -1704,10 +1673,22 @@ __global__ static void embedding_backward_kernel(float* partials, const floatX* 
 
 static inline void embedding_backward(const floatX* dx, const Tensor* embedding, const real* scales, Pass d) {
     dim3 grid(blocks_for(d.C, WARP * 8), std::min<int>(d.T / (ROW_WARPS * WARP), EMBEDDING_PARTS), VOCAB);
-    embedding_backward_kernel<<<grid, ROW_BLOCK, 0, d.device->stream>>>(d.device->partials, dx, scales, *d.batch, d.T,
-                                                                        d.C);
-    LAUNCHED();
+    LAUNCH(embedding_backward_kernel, grid, ROW_BLOCK, d.device, d.device->partials, dx, scales, *d.batch, d.T, d.C);
     add_partials(embedding->grad, d.device->partials, (int)grid.y, VOCAB * d.C, d.device);
+}
+
+// x[t] += P[position[t]]
+__global__ static void positions_forward_kernel(floatX* x, const floatX* P, Batch b, int C) {
+    int64_t t = row_of_warp();
+    for (int c = threadIdx.x * 8; c < C; c += WARP * 8) {
+        Pack<8> row = load<8>(x + t * C + c), place = load<8>(P + (int64_t)b.positions[t] * C + c);
+        EACH(i, 8) row[i] += place[i];
+        store(x + t * C + c, row);
+    }
+}
+
+static inline void positions_forward(floatX* x, const Tensor* table, Pass d) {
+    LAUNCH(positions_forward_kernel, d.T / ROW_WARPS, ROW_BLOCK, d.device, x, table->value, *d.batch, d.C);
 }
 
 // dP[i] += the sum of dx over each protein's token i. A warp owns 256 channels of one position, and so needs no second
@@ -1728,12 +1709,55 @@ __global__ static void positions_backward_kernel(float* dP, const floatX* dx, Ba
 
 static inline void positions_backward(const floatX* dx, const Tensor* table, Pass d) {
     dim3 grid(blocks_for(table->rows, ROW_WARPS), blocks_for(d.C, WARP * 8));
-    positions_backward_kernel<<<grid, ROW_BLOCK, 0, d.device->stream>>>(table->grad, dx, *d.batch, table->rows, d.C);
-    LAUNCHED();
+    LAUNCH(positions_backward_kernel, grid, ROW_BLOCK, d.device, table->grad, dx, *d.batch, table->rows, d.C);
 }
 
+// picked[m] = x[rows[m]], and zero in the rows that fill M up
+__global__ static void gather_forward_kernel(floatX* picked, const floatX* x, Batch b, int C) {
+    int64_t m = row_of_warp();
+    copy_row(picked + m * C, m < b.M ? x + (int64_t)b.target_rows[m] * C : NULL, 1, C);
+}
+
+static inline void gather_forward(floatX* picked, const floatX* x, Pass d) {
+    int blocks = whole_rows(d.batch->M) / ROW_WARPS;
+    LAUNCH(gather_forward_kernel, blocks, ROW_BLOCK, d.device, picked, x, *d.batch, d.C);
+}
+
+// dx[rows[m]] = dpicked[m], and zero in the rows that were not picked
+__global__ static void gather_backward_kernel(floatX* dx, const floatX* dpicked, Batch b, int C) {
+    int64_t m = row_of_warp();
+    if (m < b.M) copy_row(dx + (int64_t)b.target_rows[m] * C, dpicked + m * C, 1, C);
+}
+
+static inline void gather_backward(floatX* dx, const floatX* dpicked, Pass d) {
+    device_zero(dx, sizeof(floatX) * d.T * d.C, d.device);
+    int blocks = blocks_for(d.batch->M, ROW_WARPS);
+    LAUNCH(gather_backward_kernel, blocks, ROW_BLOCK, d.device, dx, dpicked, *d.batch, d.C);
+}
+
+// y = factor * x + residual, and so dx = factor * dy
+__global__ static void dropout_kernel(floatX* y, const floatX* x, const floatX* residual, Dropout r, Batch b, int C) {
+    int64_t t = row_of_warp();
+    for (int c = threadIdx.x * 8; c < C; c += WARP * 8) {
+        Pack<8> row = load<8>(x + t * C + c), out = load_if(residual != NULL, residual + t * C + c);
+        EACH(i, 8) out[i] += dropout_factor(r, &b, t, c + i) * row[i];
+        store(y + t * C + c, out);
+    }
+}
+
+static inline void dropout(floatX* y, const floatX* x, const floatX* residual, Dropout r, Pass d) {
+    LAUNCH(dropout_kernel, d.T / ROW_WARPS, ROW_BLOCK, d.device, y, x, residual, r, *d.batch, d.C);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// 16. Rotary embeddings
+//
+// In each head of q and k, channel i of the first half and channel i of the second are a point (a, b), which turns to
+//   (a cos - b sin, b cos + a sin)
+// The derivative of a rotation is the rotation back: `direction` is 1 forward and -1 backward.
+
 // A thread owns N of a token's angles (threadIdx.x), and keeps them while it turns every eighth head (threadIdx.y).
-// A block has 4 tokens (threadIdx.z). The backward pass turns the other way.
+// A block has 4 tokens (threadIdx.z).
 template <int N>
 __global__ void rotary_kernel(floatX* qkv, const float* rotations, const int* positions, float direction, int C,
                               int H) {
@@ -1756,16 +1780,14 @@ __global__ void rotary_kernel(floatX* qkv, const float* rotations, const int* po
 static inline void rotary(floatX* qkv, const real* rotations, float direction, Pass d) {
     int pairs = d.C / d.H / 2, N = pairs % 8 == 0 ? 8 : 4;
     auto kernel = N == 8 ? rotary_kernel<8> : rotary_kernel<4>;
-    kernel<<<d.T / 4, dim3(pairs / N, 8, 4), 0, d.device->stream>>>(qkv, rotations, d.batch->positions, direction, d.C,
-                                                                    d.H);
-    LAUNCHED();
+    LAUNCH(kernel, d.T / 4, dim3(pairs / N, 8, 4), d.device, qkv, rotations, d.batch->positions, direction, d.C, d.H);
 }
 
 static inline void rotary_forward(floatX* qkv, const real* rotations, Pass d) { rotary(qkv, rotations, 1, d); }
 static inline void rotary_backward(floatX* dqkv, const real* rotations, Pass d) { rotary(dqkv, rotations, -1, d); }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 15. LayerNorm
+// 17. LayerNorm
 //
 // A block is as wide as a row, and a thread owns 8 channels for good: their gains, and the sums for their gradients,
 // stay in its registers while the block walks down the rows. It takes a few rows at a time, to keep enough loads in
@@ -1842,24 +1864,22 @@ __global__ static void __launch_bounds__(MAX_CHANNELS / 8)
 static inline int layernorm_threads(Pass d) { return (int)round_up(d.C / 8, WARP); }
 
 static inline void layernorm_forward(floatX* y, real* stats, const floatX* x, Layer p, Pass d) {
-    layernorm_forward_kernel<<<d.T / 16, layernorm_threads(d), 0, d.device->stream>>>(y, stats, x, p.weight->value,
-                                                                                      p.bias->value, d.T, d.C);
-    LAUNCHED();
+    LAUNCH(layernorm_forward_kernel, d.T / 16, layernorm_threads(d), d.device, y, stats, x, p.weight->value,
+           p.bias->value, d.T, d.C);
 }
 
 static inline void layernorm_backward(floatX* dx, const floatX* dy, const floatX* x, const real* stats, Layer p,
                                       const floatX* residual, Pass d) {
     int threads = layernorm_threads(d), parts = std::min<int>(d.T / 16, LAYERNORM_THREADS / threads);
     float *dg = d.device->partials, *db = dg + (int64_t)parts * d.C;
-    layernorm_backward_kernel<<<parts, threads, 0, d.device->stream>>>(dx, dg, db, dy, x, stats, p.weight->value,
-                                                                       residual, d.T, d.C);
-    LAUNCHED();
+    LAUNCH(layernorm_backward_kernel, parts, threads, d.device, dx, dg, db, dy, x, stats, p.weight->value, residual,
+           d.T, d.C);
     add_partials(p.weight->grad, dg, parts, d.C, d.device);
     add_partials(p.bias->grad, db, parts, d.C, d.device);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 16. Linear layers and GELU
+// 18. Linear layers and GELU
 //
 // Matrix products are nine tenths of the arithmetic, and NVIDIA's cuBLASLt has a tuned kernel for each card and shape.
 
@@ -1929,8 +1949,9 @@ static inline void matmul(Out* out, Matrix a, Matrix b, const Out* addend, const
     GPU(cublasLtMatmulDescSetAttribute(&d.operation, CUBLASLT_MATMUL_DESC_TRANSA, &first, sizeof first));
     GPU(cublasLtMatmulDescSetAttribute(&d.operation, CUBLASLT_MATMUL_DESC_TRANSB, &second, sizeof second));
     GPU(cublasLtMatmulDescSetAttribute(&d.operation, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue, sizeof epilogue));
-    if (bias)
+    if (bias) {
         GPU(cublasLtMatmulDescSetAttribute(&d.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias, sizeof(void*)));
+    }
     GPU(cublasLtMatrixLayoutInit(&d.a, type_of_size(sizeof(floatX)), b.columns, b.rows, b.columns));
     GPU(cublasLtMatrixLayoutInit(&d.b, type_of_size(sizeof(floatX)), a.columns, a.rows, a.columns));
     GPU(cublasLtMatrixLayoutInit(&d.out, type_of_size(sizeof(Out)), columns, rows, columns));
@@ -1944,6 +1965,7 @@ static inline void matmul(Out* out, Matrix a, Matrix b, const Out* addend, const
 
 static inline Matrix weights_of(Layer p) { return matrix(p.weight->value, p.weight->rows, p.weight->columns); }
 
+// y = x W^T + b + residual
 static inline void linear_forward(floatX* y, const floatX* x, Layer p, const floatX* residual, Pass d) {
     Matrix W = weights_of(p);
     matmul(y, matrix(x, d.T, W.columns), transposed(W), residual, p.bias->value, d.device);
@@ -1978,8 +2000,7 @@ static inline dim3 column_grid(int width, Pass d) {
 static inline void bias_backward(float* db, const floatX* dy, int width, Pass d) {
     auto kernel = width % 8 == 0 ? bias_backward_kernel<8> : bias_backward_kernel<1>;
     dim3 grid = column_grid(width, d);
-    kernel<<<grid, ROW_BLOCK, 0, d.device->stream>>>(d.device->partials, dy, d.T, width);
-    LAUNCHED();
+    LAUNCH(kernel, grid, ROW_BLOCK, d.device, d.device->partials, dy, d.T, width);
     add_partials(db, d.device->partials, (int)grid.y, width, d.device);
 }
 
@@ -2011,8 +2032,7 @@ static inline void linear_gelu_forward(floatX* y, floatX* z, const floatX* x, La
     linear_forward(z, x, p, NULL, d);
     int64_t packs = (int64_t)d.T * p.weight->rows / 8;
     int threads = packs % 256 == 0 ? 256 : WARP;  // T / 8 is a multiple of WARP
-    gelu_forward_kernel<<<blocks_for(packs, threads), threads, 0, d.device->stream>>>(y, z);
-    LAUNCHED();
+    LAUNCH(gelu_forward_kernel, blocks_for(packs, threads), threads, d.device, y, z);
 }
 
 // dz = dy * (cdf(z) + z * pdf(z)), in place. This is the widest tensor of all, so rather than read it again for the
@@ -2039,14 +2059,13 @@ static inline void linear_gelu_backward(floatX* dx, floatX* dy, const floatX* z,
     int width = p.weight->rows;
     auto kernel = width % 8 == 0 ? gelu_backward_kernel<8> : gelu_backward_kernel<1>;
     dim3 grid = column_grid(width, d);
-    kernel<<<grid, ROW_BLOCK, 0, d.device->stream>>>(dy, d.device->partials, z, d.T, width);
-    LAUNCHED();
+    LAUNCH(kernel, grid, ROW_BLOCK, d.device, dy, d.device->partials, z, d.T, width);
     add_partials(p.bias->grad, d.device->partials, (int)grid.y, width, d.device);
     products_backward(dx, p.weight->grad, dy, x, weights_of(p), d);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 17. Attention, plain
+// 19. Attention, plain
 //
 // In each head, token i looks at every token j of its protein:
 //   s[i][j] = q[i] . k[j] / sqrt(h)     p[i] = softmax(s[i])     y[i] = sum over j of p[i][j] * v[j]
@@ -2145,6 +2164,7 @@ __global__ static void plain_attention_forward_kernel(Heads all) {
     if (me.writes && me.c == 0) a.logsumexp[me.token] = largest + logf(sum + lost);
 }
 
+// dq, and D for the next kernel
 __global__ static void plain_attention_queries_kernel(Heads all) {
     Head a = head_of_block(all);
     Owner me(a);
@@ -2159,6 +2179,7 @@ __global__ static void plain_attention_queries_kernel(Heads all) {
     if (me.writes && me.c == 0) a.dots[me.token] = D;
 }
 
+// dk and dv
 __global__ static void plain_attention_keys_kernel(Heads all) {
     Head a = head_of_block(all);
     Owner me(a);
@@ -2173,14 +2194,14 @@ __global__ static void plain_attention_keys_kernel(Heads all) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 18. Attention, fused
+// 20. Attention, fused
 //
 // The same three kernels on tensor cores, after FlashAttention-2 (Dao, 2023). Where those above walk over the other
 // tokens one at a time, these walk over tiles of 64, and every dot product becomes a small matrix product.
 //
 // A block owns a tile, and each of its 4 warps owns 16 of the tile's tokens, so warps never exchange results. The
 // tiles that they walk over pass through shared memory, one being fetched while the other is used. Scores and
-// probabilities never leave the registers. D is the head size rounded up to 16, 32, 64 or 128, with zeros.
+// probabilities never leave the registers. HS is the head size rounded up to 16, 32, 64 or 128, with zeros.
 
 #ifdef ESM2_BF16
 enum { FUSED_THREADS = TILE / 16 * WARP };
@@ -2189,14 +2210,14 @@ __device__ inline unsigned lane_id() { return threadIdx.x % WARP; }
 __device__ inline unsigned first_row_of_warp() { return threadIdx.x / WARP * 16; }
 __device__ inline uint32_t shared_address(const void* p) { return (uint32_t)__cvta_generic_to_shared(p); }
 
-// 64 rows of D numbers in shared memory, in chunks of 8.
+// 64 rows of HS numbers in shared memory, in chunks of 8.
 //
 // Shared memory serves 8 chunks at once if they lie in different banks, that is, differ in their number modulo 8.
 // Tensor cores want the same chunk of 8 rows, which laid out plainly would share a bank. So each row keeps its chunks
 // in another order: a swizzle.
-template <int D>
+template <int HS>
 struct Tile {
-    static constexpr unsigned CHUNKS = D / 8, ORDERS = CHUNKS < 8 ? CHUNKS : 8;
+    static constexpr unsigned CHUNKS = HS / 8, ORDERS = CHUNKS < 8 ? CHUNKS : 8;
     uint4 chunks[TILE * CHUNKS];
     __device__ uint4* at(unsigned row, unsigned chunk) {
         return &chunks[row * CHUNKS + (chunk ^ (row * ORDERS / 8 % ORDERS))];
@@ -2226,9 +2247,9 @@ __device__ inline void await_copies() {
 }
 
 // The block starts to fetch the head's rows from `first` on. Those past the protein's end become zeros.
-template <int D>
-__device__ inline void fetch(Tile<D>& tile, const floatX* rows, int stride, int first, const Head& a) {
-    constexpr int CHUNKS = D / 8, ROWS_AT_ONCE = FUSED_THREADS / CHUNKS;
+template <int HS>
+__device__ inline void fetch(Tile<HS>& tile, const floatX* rows, int stride, int first, const Head& a) {
+    constexpr int CHUNKS = HS / 8, ROWS_AT_ONCE = FUSED_THREADS / CHUNKS;
     int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
     int available = chunk * 8 < a.h ? a.length - first - row : 0;
     const floatX* from = rows + (int64_t)(first + row) * stride + chunk * 8;
@@ -2238,13 +2259,19 @@ __device__ inline void fetch(Tile<D>& tile, const floatX* rows, int stride, int 
     }
 }
 
+template <int HS>
+__device__ inline void fetch_keys(Tile<HS>& k, Tile<HS>& v, int first, const Head& a) {
+    fetch(k, a.k, 3 * a.C, first, a);
+    fetch(v, a.v, 3 * a.C, first, a);
+}
+
 // A tensor core multiplies a 16 x 16 matrix by a 16 x 8 one, all spread over the registers of a warp. Every matrix is
 // made of 8 x 8 squares, and of each square lane l holds two neighbours: row l / 4, columns 2 * (l % 4) and the next.
 
-// 16 rows of D bf16: for each 16 columns, the squares top left, bottom left, top right and bottom right.
-template <int D>
+// 16 rows of HS bf16: for each 16 columns, the squares top left, bottom left, top right and bottom right.
+template <int HS>
 struct Rows {
-    uint32_t at[D / 16][4];
+    uint32_t at[HS / 16][4];
 };
 
 // 16 rows of N floats. at[j][r][i] is row l / 4 + 8 * r, column 8 * j + 2 * (l % 4) + i. So a lane sees two rows,
@@ -2281,19 +2308,19 @@ __device__ inline void load_squares(uint32_t (&r)[4], const uint4* row) {
     }
 }
 
-template <int D>
-__device__ inline Rows<D> rows_of_warp(Tile<D>& tile) {
-    Rows<D> rows;
-    EACH(k, D / 16)
+template <int HS>
+__device__ inline Rows<HS> rows_of_warp(Tile<HS>& tile) {
+    Rows<HS> rows;
+    EACH(k, HS / 16)
         load_squares<false>(rows.at[k], tile.at(first_row_of_warp() + lane_id() % 16, 2 * k + lane_id() / 16));
     return rows;
 }
 
 // The dot products of our 16 rows with N rows of the tile, from `first` on: rows tile^T.
-template <int N, int D>
-__device__ inline Sums<N> dots_with(const Rows<D>& rows, Tile<D>& tile, unsigned first) {
+template <int N, int HS>
+__device__ inline Sums<N> dots_with(const Rows<HS>& rows, Tile<HS>& tile, unsigned first) {
     Sums<N> s = {};
-    EACH_2D(k, D / 16, j, N / 16) {
+    EACH_2D(k, HS / 16, j, N / 16) {
         uint32_t b[4];
         load_squares<false>(b, tile.at(first + 16 * j + lane_id() / 16 * 8 + lane_id() % 8, 2 * k + lane_id() / 8 % 2));
         mma(s.at[2 * j], rows.at[k], b[0], b[1]);
@@ -2304,15 +2331,15 @@ __device__ inline Sums<N> dots_with(const Rows<D>& rows, Tile<D>& tile, unsigned
 
 // out += weights tile, over N rows of the tile from `first` on. The result of one product already lies in the lanes
 // where the next wants its input, so it only has to be rounded. That is what makes the fusion cheap.
-template <int N, int D>
-__device__ inline void add_weighted(Sums<D>& out, const Sums<N>& weights, Tile<D>& tile, unsigned first) {
+template <int N, int HS>
+__device__ inline void add_weighted(Sums<HS>& out, const Sums<N>& weights, Tile<HS>& tile, unsigned first) {
     EACH(k, N / 16) {
         uint32_t a[4], b[4];
         EACH(square, 4) {
             const float* two = weights.at[2 * k + square / 2][square % 2];
             a[square] = pair_of(two[0], two[1]);
         }
-        EACH(j, D / 16) {
+        EACH(j, HS / 16) {
             load_squares<true>(b, tile.at(first + 16 * k + lane_id() % 16, 2 * j + lane_id() / 16));
             mma(out.at[2 * j], a, b[0], b[1]);
             mma(out.at[2 * j + 1], a, b[2], b[3]);
@@ -2322,10 +2349,10 @@ __device__ inline void add_weighted(Sums<D>& out, const Sums<N>& weights, Tile<D
 
 // Writes the warp's 16 rows, times `scale`. They go by way of its rows of a tile that it no longer needs, from where
 // whole rows can be written instead of 4-byte scraps.
-template <int D>
-__device__ inline void write_rows(floatX* rows, int stride, const Sums<D>& s, float scale, Tile<D>& tile,
+template <int HS>
+__device__ inline void write_rows(floatX* rows, int stride, const Sums<HS>& s, float scale, Tile<HS>& tile,
                                   const Head& a) {
-    constexpr int CHUNKS = D / 8;
+    constexpr int CHUNKS = HS / 8;
     __syncwarp();
     EACH_2D(j, CHUNKS, r, 2) {
         uint32_t* chunk = (uint32_t*)tile.at(first_row_of_warp() + lane_id() / 4 + 8 * r, j);
@@ -2353,10 +2380,8 @@ __device__ inline bool warp_has_tokens(const Head& a) { return a.start + (int)fi
 
 // The blocks that a multiprocessor should hold at once, so that one computes while another waits. It caps the
 // registers.
-template <int D>
-constexpr int RESIDENT = D < 64    ? 4
-                         : D == 64 ? 3
-                                   : 2;
+template <int HS>
+constexpr int RESIDENT = HS < 64 ? 4 : (HS == 64 ? 3 : 2);
 
 template <typename Layout>
 __device__ inline Layout& shared_memory() {
@@ -2364,28 +2389,27 @@ __device__ inline Layout& shared_memory() {
     return *(Layout*)dynamic_shared;
 }
 
-template <int D>
+template <int HS>
 struct ForwardTiles {
-    Tile<D> q, k[2], v[2];
+    Tile<HS> q, k[2], v[2];
 };
 
-template <int D>
-__global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<D>) fused_attention_forward_kernel(Heads all) {
-    auto& tiles = shared_memory<ForwardTiles<D>>();
+// For each tile of keys: s = q k^T, the running softmax of plain_attention_forward_kernel, and y += p v. The tiles in
+// use are those of buffer b.
+template <int HS>
+__global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<HS>) fused_attention_forward_kernel(Heads all) {
+    auto& tiles = shared_memory<ForwardTiles<HS>>();
     Head a = head_of_block(all);
-    auto fetch_keys = [&](int first, int b) {
-        fetch(tiles.k[b], a.k, 3 * a.C, first, a), fetch(tiles.v[b], a.v, 3 * a.C, first, a);
-    };
     fetch(tiles.q, a.q, 3 * a.C, a.start, a);
-    fetch_keys(0, 0);
+    fetch_keys(tiles.k[0], tiles.v[0], 0, a);
     await_copies();
-    Rows<D> q = rows_of_warp(tiles.q);
+    Rows<HS> q = rows_of_warp(tiles.q);
 
-    Sums<D> y = {};
+    Sums<HS> y = {};
     float largest[2] = {-INFINITY, -INFINITY}, sum[2] = {0, 0}, scale = a.scale * LOG2_E;
     for (int first = 0, b = 0; first < a.length; first += TILE, b ^= 1) {
         await_copies();
-        if (first + TILE < a.length) fetch_keys(first + TILE, b ^ 1);
+        if (first + TILE < a.length) fetch_keys(tiles.k[b ^ 1], tiles.v[b ^ 1], first + TILE, a);
         if (!warp_has_tokens(a)) continue;
 
         Sums<TILE> s = dots_with<TILE>(q, tiles.k[b], 0);
@@ -2399,7 +2423,7 @@ __global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<D>) fused_attention_fo
             largest[r] = group_max(largest[r], 4);
             float shrink = two_to_the((before - largest[r]) * scale);
             sum[r] *= shrink;
-            EACH_2D(j, D / 8, i, 2) y.at[j][r][i] *= shrink;
+            EACH_2D(j, HS / 8, i, 2) y.at[j][r][i] *= shrink;
         }
         EACH_ENTRY(j, r, i, TILE) {
             s.at[j][r][i] = two_to_the((s.at[j][r][i] - largest[r]) * scale);
@@ -2411,7 +2435,7 @@ __global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<D>) fused_attention_fo
     if (!warp_has_tokens(a)) return;
     EACH(r, 2) {
         float denominator = group_sum(sum[r], 4), share = reciprocal(denominator);
-        EACH_2D(j, D / 8, i, 2) y.at[j][r][i] *= share;
+        EACH_2D(j, HS / 8, i, 2) y.at[j][r][i] *= share;
         int token = token_of_lane(r, a);
         if (lane_id() % 4 == 0 && token < a.length) a.logsumexp[token] = largest[r] * a.scale + __logf(denominator);
     }
@@ -2421,27 +2445,25 @@ __global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<D>) fused_attention_fo
 // The backward kernels hold more in registers, so they take a tile in slices.
 enum { SLICE = 32 };
 
-template <int D>
+template <int HS>
 struct QueryTiles {
-    Tile<D> q, dy, k[2], v[2];
+    Tile<HS> q, dy, k[2], v[2];
 };
 
-template <int D>
-__global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<D>) fused_attention_queries_kernel(Heads all) {
-    auto& tiles = shared_memory<QueryTiles<D>>();
+// D = dy . y, and then for each slice of keys: ds = p * (dy v^T - D), dq += ds k
+template <int HS>
+__global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<HS>) fused_attention_queries_kernel(Heads all) {
+    auto& tiles = shared_memory<QueryTiles<HS>>();
     Head a = head_of_block(all);
-    auto fetch_keys = [&](int first, int b) {
-        fetch(tiles.k[b], a.k, 3 * a.C, first, a), fetch(tiles.v[b], a.v, 3 * a.C, first, a);
-    };
     fetch(tiles.q, a.q, 3 * a.C, a.start, a);
     fetch(tiles.dy, a.dy, a.C, a.start, a);
     fetch(tiles.v[1], a.y, a.C, a.start, a);  // borrowed until the loop begins
-    fetch_keys(0, 0);
+    fetch_keys(tiles.k[0], tiles.v[0], 0, a);
     await_copies();
-    Rows<D> q = rows_of_warp(tiles.q), dy = rows_of_warp(tiles.dy), y = rows_of_warp(tiles.v[1]);
+    Rows<HS> q = rows_of_warp(tiles.q), dy = rows_of_warp(tiles.dy), y = rows_of_warp(tiles.v[1]);
 
     float dots[2] = {0, 0}, logsumexp[2];
-    EACH_2D(k, D / 16, square, 4) {
+    EACH_2D(k, HS / 16, square, 4) {
         uint32_t left = dy.at[k][square], right = y.at[k][square];
         dots[square % 2] += first_of(left) * first_of(right) + second_of(left) * second_of(right);
     }
@@ -2452,10 +2474,10 @@ __global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<D>) fused_attention_qu
         if (lane_id() % 4 == 0 && token < a.length) a.dots[token] = dots[r];
     }
 
-    Sums<D> dq = {};
+    Sums<HS> dq = {};
     for (int first = 0, b = 0; first < a.length; first += TILE, b ^= 1) {
         await_copies();
-        if (first + TILE < a.length) fetch_keys(first + TILE, b ^ 1);
+        if (first + TILE < a.length) fetch_keys(tiles.k[b ^ 1], tiles.v[b ^ 1], first + TILE, a);
         EACH(slice, TILE / SLICE) {
             int row = slice * SLICE;
             if (first + row >= a.length || !warp_has_tokens(a)) break;
@@ -2469,16 +2491,17 @@ __global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<D>) fused_attention_qu
     write_rows(a.dq, 3 * a.C, dq, a.scale, tiles.q, a);
 }
 
-template <int D>
+template <int HS>
 struct KeyTiles {
-    Tile<D> k, v, q[2], dy[2];
+    Tile<HS> k, v, q[2], dy[2];
     float logsumexp[2][TILE], dots[2][TILE];
 };
 
-// Here our rows are keys, so the scores come out transposed: a column to each query.
-template <int D>
-__global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<D>) fused_attention_keys_kernel(Heads all) {
-    auto& tiles = shared_memory<KeyTiles<D>>();
+// For each slice of queries: dv += p^T dy, dk += ds^T q. Here our rows are keys, so the scores come out transposed
+// already, with a column to each query.
+template <int HS>
+__global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<HS>) fused_attention_keys_kernel(Heads all) {
+    auto& tiles = shared_memory<KeyTiles<HS>>();
     Head a = head_of_block(all);
     auto fetch_queries = [&](int first, int b) {
         fetch(tiles.q[b], a.q, 3 * a.C, first, a), fetch(tiles.dy[b], a.dy, a.C, first, a);
@@ -2491,16 +2514,16 @@ __global__ void __launch_bounds__(FUSED_THREADS, RESIDENT<D>) fused_attention_ke
     fetch(tiles.v, a.v, 3 * a.C, a.start, a);
     fetch_queries(0, 0);
     await_copies();
-    Rows<D> k = rows_of_warp(tiles.k), v = rows_of_warp(tiles.v);
+    Rows<HS> k = rows_of_warp(tiles.k), v = rows_of_warp(tiles.v);
 
-    Sums<D> dk = {}, dv = {};
+    Sums<HS> dk = {}, dv = {};
     for (int first = 0, b = 0; first < a.length; first += TILE, b ^= 1) {
         await_copies();
         if (first + TILE < a.length) fetch_queries(first + TILE, b ^ 1);
         EACH(slice, TILE / SLICE) {
             int row = slice * SLICE, column = row + 2 * (int)(lane_id() % 4);
             if (first + row >= a.length || !warp_has_tokens(a)) break;
-            bool kept = D <= 64;  // or the registers do not reach, and our own rows are read again each time
+            bool kept = HS <= 64;  // or the registers do not reach, and our own rows are read again each time
             auto p = dots_with<SLICE>(kept ? k : rows_of_warp(tiles.k), tiles.q[b], row);
             auto ds = dots_with<SLICE>(kept ? v : rows_of_warp(tiles.v), tiles.dy[b], row);
             EACH_ENTRY(j, r, i, SLICE) {
@@ -2527,12 +2550,12 @@ struct AttentionKernels {
 };
 
 #ifdef ESM2_BF16
-template <int D>
+template <int HS>
 static inline AttentionKernels fused_kernels() {
-    static_assert(sizeof(KeyTiles<D>) <= 99 << 10, "the most that a block can have on a consumer card");
-    return {{fused_attention_forward_kernel<D>, FUSED_THREADS, 1, sizeof(ForwardTiles<D>)},
-            {fused_attention_queries_kernel<D>, FUSED_THREADS, 1, sizeof(QueryTiles<D>)},
-            {fused_attention_keys_kernel<D>, FUSED_THREADS, 1, sizeof(KeyTiles<D>)}};
+    static_assert(sizeof(KeyTiles<HS>) <= 99 << 10, "the most that a block can have on a consumer card");
+    return {{fused_attention_forward_kernel<HS>, FUSED_THREADS, 1, sizeof(ForwardTiles<HS>)},
+            {fused_attention_queries_kernel<HS>, FUSED_THREADS, 1, sizeof(QueryTiles<HS>)},
+            {fused_attention_keys_kernel<HS>, FUSED_THREADS, 1, sizeof(KeyTiles<HS>)}};
 }
 #endif
 
@@ -2573,7 +2596,7 @@ static inline void attention_backward(floatX* dqkv, const floatX* dy, const floa
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 19. The loss
+// 21. The loss
 //
 // Logits are fp32: bf16 would round a logit near 10 by up to 0.03, and a probability by 3%.
 
@@ -2585,18 +2608,19 @@ __global__ static void decoder_bias_kernel(float* logits, const floatX* bias) {
 
 // cuBLASLt wants a bias of its output's type, and ours is floatX. So the logits start as the bias.
 static inline void decoder_forward(real* logits, const floatX* x, Layer p, Pass d) {
-    decoder_bias_kernel<<<d.T*(VOCAB_PADDED / 4) / 256, 256, 0, d.device->stream>>>(logits, p.bias->value);
-    LAUNCHED();
+    int packs = d.T * VOCAB_PADDED / 4;
+    LAUNCH(decoder_bias_kernel, packs / 256, 256, d.device, logits, p.bias->value);
     matmul<float>(logits, matrix(x, d.T, d.C), transposed(padded_weights_of(p)), logits, NULL, d.device);
 }
 
+// As for any linear layer. dW is the embedding's gradient, to which embedding_backward will add its own.
 static inline void decoder_backward(floatX* dx, const floatX* dlogits, const floatX* x, Layer p, Pass d) {
     bias_backward(p.bias->grad, dlogits, VOCAB_PADDED, d);
     products_backward(dx, p.weight->grad, dlogits, x, padded_weights_of(p), d);
 }
 
 // A row of logits belongs to 16 lanes, with 4 each. Only the first VOCAB exist, and only the first M rows have a label.
-enum { LOSS_LANES = VOCAB_PADDED / 4, LOSS_ROWS = 16 };
+enum { LOSS_LANES = VOCAB_PADDED / 4, LOSS_ROWS = 16, LOSS_THREADS = LOSS_ROWS * LOSS_LANES };
 
 // This lane's share of
 //   loss = -log(softmax(logits)[label])     dlogits = softmax(logits), less 1 at the label
@@ -2633,21 +2657,16 @@ __global__ static void loss_backward_kernel(floatX* dlogits, const float* logits
 }
 
 static inline void loss_forward(double* sum, const real* logits, Pass d) {
-    Device* device = d.device;
-    loss_forward_kernel<<<d.T / LOSS_ROWS, LOSS_ROWS * LOSS_LANES, 0, device->stream>>>(device->partials, logits,
-                                                                                        *d.batch);
-    LAUNCHED();
-    total_kernel<<<1, WARP, 0, device->stream>>>(sum, device->partials, d.T / LOSS_ROWS, /*add=*/true);
-    LAUNCHED();
+    LAUNCH(loss_forward_kernel, d.T / LOSS_ROWS, LOSS_THREADS, d.device, d.device->partials, logits, *d.batch);
+    LAUNCH(total_kernel, 1, WARP, d.device, sum, d.device->partials, d.T / LOSS_ROWS, /*add=*/true);
 }
 
 static inline void loss_backward(floatX* dlogits, const real* logits, Pass d) {
-    loss_backward_kernel<<<d.T / LOSS_ROWS, LOSS_ROWS * LOSS_LANES, 0, d.device->stream>>>(dlogits, logits, *d.batch);
-    LAUNCHED();
+    LAUNCH(loss_backward_kernel, d.T / LOSS_ROWS, LOSS_THREADS, d.device, dlogits, logits, *d.batch);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 20. Weights and AdamW
+// 22. Weights and AdamW
 
 __global__ static void fill_normal_kernel(float* x, int64_t first, int64_t n, double mean, double std, uint64_t key) {
     if (thread_index() < n) x[thread_index()] = (float)(mean + std * random_normal(key, first + thread_index()));
@@ -2655,8 +2674,7 @@ __global__ static void fill_normal_kernel(float* x, int64_t first, int64_t n, do
 
 static inline void fill_normal(real* x, int64_t first, int64_t n, double mean, double std, uint64_t key,
                                Device* device) {
-    fill_normal_kernel<<<blocks_for(n, 256), 256, 0, device->stream>>>(x, first, n, mean, std, key);
-    LAUNCHED();
+    LAUNCH(fill_normal_kernel, blocks_for(n, 256), 256, device, x, first, n, mean, std, key);
 }
 
 __global__ static void round_weights_kernel(floatX* values, const float* w, int64_t n) {
@@ -2665,8 +2683,7 @@ __global__ static void round_weights_kernel(floatX* values, const float* w, int6
 
 static inline void round_weights(floatX* values, const real* w, int64_t n, Device* device) {
     if (n == 0 || (const void*)values == w) return;
-    round_weights_kernel<<<blocks_for(n, 256), 256, 0, device->stream>>>(values, w, n);
-    LAUNCHED();
+    LAUNCH(round_weights_kernel, blocks_for(n, 256), 256, device, values, w, n);
 }
 
 // The next two take 4 numbers at a time. Every tensor is followed by zeros up to a multiple of that, which stay zero.
@@ -2683,10 +2700,8 @@ __global__ static void sum_of_squares_kernel(float* partials, const float* x, in
 
 static inline void sum_of_squares(double* sum, const real* x, int64_t n, Device* device) {
     int parts = std::min<int>(blocks_for(n, 256 * 4 * 4), SQUARES_PARTS);
-    sum_of_squares_kernel<<<parts, 256, 0, device->stream>>>(device->partials, x, n);
-    LAUNCHED();
-    total_kernel<<<1, WARP, 0, device->stream>>>(sum, device->partials, parts, /*add=*/false);
-    LAUNCHED();
+    LAUNCH(sum_of_squares_kernel, parts, 256, device, device->partials, x, n);
+    LAUNCH(total_kernel, 1, WARP, device, sum, device->partials, parts, /*add=*/false);
 }
 
 // m and v are running means of the gradient and of its square, and the step is m / sqrt(v). Scaling the gradient,
@@ -2711,12 +2726,11 @@ __global__ static void adamw_kernel(floatX* values, float* weights, float* momen
 
 static inline void adamw_step(floatX* values, real* w, real* m, real* v, const real* g, int64_t n, AdamStep s,
                               Device* device) {
-    adamw_kernel<<<blocks_for(n, 256 * 4), 256, 0, device->stream>>>(values, w, m, v, g, n, s);
-    LAUNCHED();
+    LAUNCH(adamw_kernel, blocks_for(n, 256 * 4), 256, device, values, w, m, v, g, n, s);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// 21. Between GPUs
+// 23. Between GPUs
 //
 // NCCL's collectives are kernels on a stream like any other, which talk to their twins on the other GPUs.
 

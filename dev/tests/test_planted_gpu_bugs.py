@@ -63,7 +63,7 @@ class PlantedGpuBugs(test_gpu.GpuTrainingTest):
 
     @slow
     def test_a_copy_without_a_bug_passes_them_all(self):
-        self.plant("// 11. The GPU as a device", "//")
+        self.plant("// 12. The GPU as a device", "//")
         self.run_tests(*(bug[-1] for bug in BUGS.values()), status=0)
 
 
