@@ -154,6 +154,7 @@ static inline void plain_rotary(real* qkv, const real* rotations, const int* pos
         const real *cosines = rotations + positions[t] * h, *sines = cosines + pairs;
         for (int64_t head = 0; head < 2 * H; head++) {  // H heads of q, then H of k
             real* u = qkv + t * 3 * C + head * h;
+#pragma omp simd
             for (int64_t i = 0; i < pairs; i++) {
                 real a = u[i], b = u[pairs + i], sine = direction * sines[i];
                 u[i] = a * cosines[i] - b * sine;
