@@ -5,7 +5,7 @@
 # make test       runs every test that this machine's tools allow; make test-full adds the slow ones
 # make fuzz       fuzzes each reader for five minutes; needs clang
 # make slurm-check  runs the sbatch files under a private one-node Slurm
-# make bench      measures speed and memory beside PyTorch
+# make bench      measures speed and memory beside PyTorch, gzip and seqkit
 # make install    copies the programs, the header and the manual to PREFIX, by default /usr/local
 # make dist       packs the last commit as build/esm2.c-VERSION.tar.gz
 # make tutorial   brings the numbers and links of docs/tutorial.md up to date
@@ -175,6 +175,7 @@ slurm-check: all
 bench: all build/peak build/balance
 	$(VENV)/bin/python dev/bench/speed.py
 	$(VENV)/bin/python dev/bench/embed.py
+	$(PYTHON) dev/bench/prepro.py speed
 	$(if $(MPI),$(PYTHON) dev/bench/ranks.py)
 
 # GPU programs are installed if they have been built. The tests stay with the checkout, which has their references.
