@@ -50,17 +50,16 @@ static inline int64_t head_scratch_floats(const int* offsets, int proteins, int6
     return round_up(padded_rows(longest) * (3 * wide + 2) + 5 * wide * SPAN + 256, 1024);
 }
 
+// Tasks are numbered head by head within protein by protein.
 static inline Head head_of(int64_t task, const int* offsets, int64_t T, int64_t C, int64_t H, float* scratch) {
     int64_t h = C / H, first = offsets[task / H], n = offsets[task / H + 1] - first, index = task % H;
-    Head head = {n,
-                 h,
-                 round_up(h, LANES),
-                 C,
-                 first * C + index * h,
-                 first * 3 * C + index * h,
-                 index * T + first,
-                 1 / sqrtf((float)h),
-                 scratch};
+    Head head;
+    head.n = n, head.h = h, head.wide = round_up(h, LANES), head.C = C;
+    head.in_y = first * C + index * h;
+    head.in_qkv = first * 3 * C + index * h;
+    head.in_logsumexp = index * T + first;
+    head.scale = 1 / sqrtf((float)h);
+    head.scratch = scratch;
     return head;
 }
 

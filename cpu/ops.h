@@ -18,6 +18,7 @@
 #define OPS_NAME VECTOR_NAME, MATMUL_NAME
 #endif
 
+// For attention, which --attention can also choose at run time.
 #define CHOSEN(op, device, ...) \
     ((device)->attention == ATTENTION_PLAIN ? plain_##op(__VA_ARGS__) : FASTEST(op, device, __VA_ARGS__))
 

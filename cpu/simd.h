@@ -117,8 +117,8 @@ INLINE Vec vec_exp2(Vec x) {
 INLINE Vec vec_normal_cdf(Vec x) {
     Vec a = (Vec)((VecBits)x & 0x7fffffff);
     Vec p = -0.000191703612f + a * (-0.000161293808f + a * (3.37378108e-05f + a * -2.33494856e-06f));
-    Vec tail =
-        vec_exp2(-1 + a * (-1.15110604f + a * (-0.459198282f + a * (-0.0525336132f + a * (0.00712686524f + a * p)))));
+    p = -1.15110604f + a * (-0.459198282f + a * (-0.0525336132f + a * (0.00712686524f + a * p)));
+    Vec tail = vec_exp2(-1 + a * p);
     return vec_select((VecBits)(x > vec_splat(0)), 1 - tail, tail);
 }
 
