@@ -29,6 +29,14 @@ static void ask_about_residues(Inference* run, const Protein* p, const bool* wan
     free(targets);
 }
 
+// The `count` numbers of an answer. In a result, NaN means a record with no sequence, so the model must not give any.
+static const real* finite_values(const Answer* a, int count) {
+    bool finite = true;
+    for (int i = 0; i < count; i++) finite &= isfinite(a->values[i]) != 0;
+    if (finite) return a->values;
+    DIE("the model's numbers for '%s' are not finite; try another checkpoint, or --attention plain", a->id);
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // eval
 //
@@ -47,11 +55,12 @@ typedef struct {
 
 static void eval_answer(void* context, const Answer* a) {
     Marks* marks = &((Evaluation*)context)->protein;
+    const real* logits = finite_values(a, VOCAB);
     int best = 0;
     double sum = 0;
-    for (int v = 1; v < VOCAB; v++) best = a->values[v] > a->values[best] ? v : best;
-    for (int v = 0; v < VOCAB; v++) sum += expf(a->values[v] - a->values[best]);
-    marks->loss += log(sum) + a->values[best] - a->values[a->label];
+    for (int v = 1; v < VOCAB; v++) best = logits[v] > logits[best] ? v : best;
+    for (int v = 0; v < VOCAB; v++) sum += expf(logits[v] - logits[best]);  // less the largest, so none overflows
+    marks->loss += log(sum) + logits[best] - logits[a->label];              // -log softmax(logits)[label]
     marks->correct += best == a->label;
     marks->targets++;
 }
@@ -121,10 +130,11 @@ typedef struct {
 
 static void embed_answer(void* context, const Answer* a) {
     Embedding* e = (Embedding*)context;
+    const real* vector = finite_values(a, e->C);
     if (e->pooling == POOLING_RESIDUE) {
-        output_write(&e->array.out, a->values, sizeof(float) * (size_t)e->C);
+        output_write(&e->array.out, vector, sizeof(float) * (size_t)e->C);
     } else {
-        for (int c = 0; c < e->C; c++) e->sum[c] += a->values[c];
+        for (int c = 0; c < e->C; c++) e->sum[c] += vector[c];
     }
 }
 
@@ -182,13 +192,14 @@ typedef struct {
 
 static void scan_answer(void* context, const Answer* a) {
     Scan* scan = (Scan*)context;
+    const real* logits = finite_values(a, VOCAB);
+    int64_t position = scan->first_position + a->position - 1;
     for (const char* to = "ACDEFGHIKLMNPQRSTVWY"; *to; to++) {
         Token token = esm2_token(*to);
         if (token == a->label) continue;
-        int64_t position = scan->first_position + a->position - 1;
         table_put(&scan->table, a->id);
         table_put(&scan->table, phrase("%s%" PRId64 "%c", esm2_token_name(a->label), position, *to).s);
-        table_put_number(&scan->table, (double)a->values[token] - a->values[a->label]);
+        table_put_number(&scan->table, (double)logits[token] - logits[a->label]);
         table_end_row(&scan->table);
     }
 }
@@ -214,7 +225,7 @@ static void score_all(Inference* run) {
 }
 
 static void keep_logits(void* logits, const Answer* a) {
-    memcpy((real*)logits + (a->position - 1) * VOCAB, a->values, sizeof(real) * VOCAB);
+    memcpy((real*)logits + (a->position - 1) * VOCAB, finite_values(a, VOCAB), sizeof(real) * VOCAB);
 }
 
 // Several substitutions are taken as independent, and add up.
@@ -252,6 +263,11 @@ static void score_table(Inference* run) {
     table_writer_finish(&table.out);
     die_on(&run->error);
     printf("scores      %s\nmutants     %" PRId64 "\n", o->out.s, table.rows);
+    if (table.unusual) {
+        note("warning: mutants with a change to X, B, Z, U or O: %s; they were scored as those letters, so remove any "
+             "that stand for a stop or a deletion",
+             with_commas(table.unusual).s);
+    }
     if (o->spearman.s[0]) print_spearman(&table);
     mutant_table_close(&table);
     free(logits), free(protein.tokens);
@@ -265,7 +281,8 @@ int main(int argc, char** argv) {
     inference_open(&run);
     if (o->command == COMMAND_EVAL) eval(&run);
     if (o->command == COMMAND_EMBED) embed(&run);
-    if (o->command == COMMAND_SCORE) (o->mutants.s[0] ? score_table : score_all)(&run);
+    if (o->command == COMMAND_SCORE && o->mutants.s[0]) score_table(&run);
+    if (o->command == COMMAND_SCORE && !o->mutants.s[0]) score_all(&run);
     finish_stdout();
     return 0;
 }

@@ -155,7 +155,7 @@ static void check_folder(const char* folder) {
     static Test t;
     Error error = NO_ERROR;
     Config config;
-    if (!hf_read_config(&config, NULL, folder, &error) ||
+    if (!hf_read_config(&config, folder, &error) ||
         !safetensors_open(&t.reference, path_in(folder, "reference.safetensors"), &error)) {
         DIE("%s", error.message);
     }

@@ -3,11 +3,7 @@
 #include "esm2.cuh"
 #include "host/run.h"
 
-enum {
-    SECONDS_BETWEEN_SAVES = 30 * 60,
-    STEPS_BETWEEN_LAYER_NORMS = 10,
-    VALIDATION_SEED = 0x76616c  // the same for every run, so that their validation losses can be compared
-};
+enum { SECONDS_BETWEEN_SAVES = 30 * 60, STEPS_BETWEEN_GRAD_NORMS = 10 };  // the second is for the norms of each layer
 
 static LoaderPlan loader_plan(const Run* run, int split, uint64_t seed, int64_t first, int64_t end) {
     const Settings* s = &run->settings;
@@ -42,7 +38,7 @@ static double accumulate(Run* run, const Step* data) {
 }
 
 static void learn(Run* run, const Step* data, StepMetrics* m) {
-    static double layer_norms[MAX_LAYERS + 2];
+    static double grad_norms[MAX_LAYERS + 2];
     const Settings* s = &run->settings;
     Model* model = &run->model;
     m->flops = accumulate(run, data);
@@ -55,9 +51,9 @@ static void learn(Run* run, const Step* data, StepMetrics* m) {
     if (!m->skipped) PHASE("update", esm2_update(model, summary, settings_adamw(s), m->lr));
     run->state.updates = model->updates;
 
-    if (!m->skipped && m->step % STEPS_BETWEEN_LAYER_NORMS != 0) return;
-    m->layers = model->config.layers + 2, m->layer_grad_norms = layer_norms;
-    for (int l = 0; l < m->layers; l++) layer_norms[l] = esm2_layer_grad_norm(model, l);
+    if (!m->skipped && m->step % STEPS_BETWEEN_GRAD_NORMS != 0) return;
+    m->layers = model->config.layers + 2, m->layer_grad_norms = grad_norms;
+    for (int l = 0; l < m->layers; l++) grad_norms[l] = esm2_layer_grad_norm(model, l);
 }
 
 static StepMetrics train_step(Run* run, Loader* loader) {

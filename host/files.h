@@ -27,9 +27,17 @@ static inline bool is_folder(const char* path) {
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
+static inline bool same_inode(struct stat a, struct stat b) { return a.st_dev == b.st_dev && a.st_ino == b.st_ino; }
+
 static inline bool same_file(const char* a, const char* b) {
     struct stat x, y;
-    return strcmp(a, b) == 0 || (stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino);
+    return strcmp(a, b) == 0 || (stat(a, &x) == 0 && stat(b, &y) == 0 && same_inode(x, y));
+}
+
+// The one that a file lies in.
+static inline Path folder_of(const char* path) {
+    const char* slash = strrchr(path, '/');
+    return slash ? path_printf("%.*s", slash == path ? 1 : (int)(slash - path), path) : path_printf(".");
 }
 
 static inline uint32_t checksum(uint32_t so_far, const void* bytes, size_t count) {

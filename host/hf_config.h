@@ -7,6 +7,7 @@
 
 enum { MAX_LAYERS = 1000, MAX_WIDTH = 1 << 16, MAX_FFN = 1 << 18, MAX_LENGTH = 1 << 16 };
 #define MAX_DROPOUT 0.9
+enum { ESM2_LENGTH = 1024 };                 // in tokens, of the crops that the published models were trained on
 enum { HF_FIRST_POSITION = TOKEN_PAD + 1 };  // transformers keeps the rows of its table below this for padding
 
 // What a config.json says. NVIDIA's models have other names for their tensors, and query, key and value in one.
@@ -35,6 +36,7 @@ static const HfFact HF_FACTS[] = {
 static const HfFact NVIDIA_FACTS[] = {
     {"position_embedding_type", "\"rotary\"", "\"absolute\""},
     {"encoder_activation", "\"gelu\"", "\"gelu\""},
+    {"attn_mask_type", "\"padding\"", "\"padding\""},
     {"fuse_qkv_params", "true", "true"},
     {NULL, NULL, NULL},
 };
@@ -44,7 +46,7 @@ static const HfFact NVIDIA_FACTS[] = {
 
 static inline Text hf_config_json(Config c, double hidden_dropout) {
     Text text = {NULL, 0, 0};
-    int positions = c.learned_positions || c.max_length > 1024 ? c.max_length : 1024;
+    int positions = c.learned_positions || c.max_length > ESM2_LENGTH ? c.max_length : (int)ESM2_LENGTH;
     Phrase dropout = hidden_dropout > 0 ? exactly(hidden_dropout) : phrase("0.0");  // transformers insists on a float
     text_printf(&text, "{\n  \"architectures\": [\"EsmForMaskedLM\"],\n  \"model_type\": \"esm\",\n");
     for (const HfFact* fact = HF_FACTS; fact->key; fact++)
@@ -126,6 +128,16 @@ static inline int hf_size(const Json* root, const char* key, int least, int most
     return 0;
 }
 
+// A table has a row for each position that it has learned. A rotary model takes any length, so for that the number only
+// tells whether it was trained on more than ESM-2 was.
+static inline int hf_max_length(const Json* root, bool learned_positions, const char* path, Error* error) {
+    const char* key = "max_position_embeddings";
+    int unused = HF_FIRST_POSITION;
+    if (learned_positions) return hf_size(root, key, unused + 3, unused + MAX_LENGTH, path, error) - unused;
+    double stated = json_number(json_get(root, key), 0) - unused;
+    return (int)fmin(fmax(stated, ESM2_LENGTH), MAX_LENGTH);
+}
+
 static inline void hf_parse_shape(Config* c, const Json* root, const char* path, Error* error) {
     const char *absolute = "\"absolute\"", *rotary = "\"rotary\"";
     c->learned_positions = hf_either(root, "position_embedding_type", absolute, rotary, absolute, path, error);
@@ -134,11 +146,7 @@ static inline void hf_parse_shape(Config* c, const Json* root, const char* path,
     c->width = hf_size(root, "hidden_size", 1, MAX_WIDTH, path, error);
     c->heads = hf_size(root, "num_attention_heads", 1, MAX_WIDTH, path, error);
     c->ffn = hf_size(root, "intermediate_size", 1, MAX_FFN, path, error);
-    c->max_length = 1024;
-    if (c->learned_positions) {
-        int unused = HF_FIRST_POSITION;
-        c->max_length = hf_size(root, "max_position_embeddings", unused + 3, unused + MAX_LENGTH, path, error) - unused;
-    }
+    c->max_length = hf_max_length(root, c->learned_positions, path, error);
     const char* problem = esm2_config_problem(*c);
     if (problem) error_set(error, "%s: this shape cannot work: %s", path, problem);
 }
@@ -160,8 +168,7 @@ static inline void hf_check_vocabulary(Path path, Error* error) {
     free(text.data);
 }
 
-// A rotary model takes any length, so its max_length is set to ESM-2's usual one. With learned positions it is the
-// number of them, and a caller may only lower it.
+// A caller may change the max_length of a rotary model. With learned positions, it may only lower it.
 static inline bool hf_read_model(HfModel* model, const char* folder, Error* error) {
     memset(model, 0, sizeof *model);
     Path file = path_in(folder, "config.json");
@@ -187,12 +194,11 @@ static inline bool hf_read_model(HfModel* model, const char* folder, Error* erro
     return !error->set;
 }
 
-// The shape alone and, unless it is NULL, `rope_theta`.
-static inline bool hf_read_config(Config* c, double* rope_theta, const char* folder, Error* error) {
+// The shape alone.
+static inline bool hf_read_config(Config* c, const char* folder, Error* error) {
     HfModel model;
     bool read = hf_read_model(&model, folder, error);
     *c = model.config;
-    if (rope_theta) *rope_theta = model.rope_theta;
     return read;
 }
 

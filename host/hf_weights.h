@@ -183,8 +183,8 @@ static inline bool hf_read_tensor(Model* m, Part part, const HfTensor* t, const 
         esm2_write(m, part, t->offset + done, buffer, count);
         if (!twice || !hf_read_finite(buffer + count, twin, done, count, error)) continue;
         if (memcmp(buffer, buffer + count, sizeof(float) * (size_t)count) != 0) {
-            error_set(error, "%s: %s differs from %s, but ESM-2 ties them", twin.file->file.path.s, twin.tensor->name,
-                      source.tensor->name);
+            error_set(error, "%s: %s differs from %s, but ESM-2 ties them (an untied model runs only in transformers)",
+                      twin.file->file.path.s, twin.tensor->name, source.tensor->name);
         }
     }
     free(buffer);

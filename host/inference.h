@@ -16,6 +16,7 @@ typedef struct {
     Model model;
     Pipeline pipeline;
     int64_t empty, windowed;  // proteins so far
+    Phrase only_id;           // for messages about inference_only_protein's
 } Inference;
 
 static inline void require_residues(const Inference* run, Census census) {
@@ -25,7 +26,7 @@ static inline void require_residues(const Inference* run, Census census) {
 // Everything that can be wrong with the input and is quick to find out.
 static inline void inference_open(Inference* run) {
     const Options* o = &run->options;
-    if (!hf_read_config(&run->config, NULL, o->model.s, &run->error)) die_on(&run->error);
+    if (!hf_read_config(&run->config, o->model.s, &run->error)) die_on(&run->error);
     run->window = o->window > 0 ? (int)o->window : run->config.max_length;
     if (!run->config.learned_positions) run->config.max_length = run->window;
     if (run->window > run->config.max_length) {
@@ -102,12 +103,13 @@ static inline const Protein* inference_next(Inference* run) {
     return protein;
 }
 
-// A copy of it, whose tokens the caller frees.
+// A copy of the input's one protein, whose tokens the caller frees.
 static inline Protein inference_only_protein(Inference* run) {
     const Protein* first = inference_next(run);
     const char* name = run->proteins.file.input->name;
     if (!first || first->length == 0) DIE("%s: the wild type has no sequence; add it", name);
-    Protein copy = {"", 0, first->length, NEW(Token, first->length + 2)};
+    run->only_id = phrase("%s", first->id);
+    Protein copy = {run->only_id.s, 0, first->length, NEW(Token, first->length + 2)};
     memcpy(copy.tokens, first->tokens, (size_t)first->length + 2);
     if (inference_next(run)) {
         DIE("%s:%" PRId64 ": a second protein; with --mutants, give the wild type alone", name,

@@ -26,7 +26,7 @@ typedef struct {
     double measured;  // or NaN
 
     TableWriter out;
-    int64_t rows;
+    int64_t rows, unusual;  // so far
     Pair* pairs;
     int64_t num_pairs, capacity;
 } MutantTable;
@@ -129,8 +129,8 @@ static inline void mutant_table_put(MutantTable* t, double score) {
     for (int i = 0; i < t->in.header.count; i++) table_put(&t->out, table_field(&t->in.row, i));
     table_put_number(&t->out, score);
     table_end_row(&t->out);
-    t->rows++;
-    if (isnan(t->measured) || isnan(score)) return;
+    t->rows++, t->unusual += mutant_is_unusual(&t->mutant);
+    if (isnan(t->measured)) return;
     Pair pair = {score, t->measured};
     RESERVE(Pair, t->pairs, t->capacity, t->num_pairs + 1);
     t->pairs[t->num_pairs++] = pair;

@@ -60,6 +60,14 @@ static inline const char* mutant_parse(Mutant* m, const char* text) {
     return NULL;
 }
 
+// Whether it changes to a letter that is none of the 20. Each has a token, but a table may well mean a stop by X.
+static inline bool mutant_is_unusual(const Mutant* m) {
+    for (const Substitution* s = m->changes; s < m->changes + m->count; s++) {
+        if (s->to != s->from && strchr("XBZUO", s->to)) return true;
+    }
+    return false;
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // Numbering
 

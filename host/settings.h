@@ -8,6 +8,7 @@
 
 #define SETTINGS_FORMAT "esm2.c run"
 enum { SETTINGS_VERSION = 1 };
+enum { VALIDATION_SEED = 0x76616c };  // for every run and for infer_esm2, so that their losses can be compared
 
 typedef struct {
     Path data, result_dir, init_from;
@@ -286,7 +287,7 @@ static inline void settings_read_config(Flags* flags, const char* path) {
     }
     // A run's own run.json stands for the folder that it lies in now, which may have been moved or copied.
     const char* slash = strrchr(path, '/');
-    Path folder = slash ? path_printf("%.*s", (int)(slash - path), path) : path_printf(".");
+    Path folder = folder_of(path);
     if (strcmp(slash ? slash + 1 : path, "run.json") == 0 && path_exists(path_in(folder.s, "metrics.jsonl").s)) {
         config.result_dir = folder;
     }
@@ -470,8 +471,8 @@ static inline void settings_check_schedule(const Settings* s) {
 // Whether the user asks for other updates than the saved run would make, or for other kernels.
 static inline bool settings_change_course(const Flags* flags, const Settings* saved) {
     const char* course =
-        "lr|min-lr|warmup-steps|constant-steps|scheduler|weight-decay|grad-clip|hidden-dropout|spike-factor|skip-steps|"
-        "attention";
+        "lr|min-lr|warmup-steps|constant-steps|scheduler|scheduler-num-steps|weight-decay|grad-clip|hidden-dropout|"
+        "spike-factor|skip-steps|attention";
     for (int i = 0; SETTINGS[i].names; i++) {
         if (!flags->given[i] || word_index(course, flag_name(&SETTINGS[i]).s) < 0) continue;
         if (setting_differs(&SETTINGS[i], (const Settings*)flags->values, saved)) return true;

@@ -51,7 +51,8 @@ class Peer:
     def __init__(self, folder: str, bf16: bool = False) -> None:
         self.model: Any = EsmForMaskedLM.from_pretrained(folder).eval().requires_grad_(False)
         rotary = self.model.config.position_embedding_type == "rotary"
-        self.window: int = 1024 if rotary else self.model.config.max_position_embeddings - 2
+        positions: int = self.model.config.max_position_embeddings - 2
+        self.window = max(positions, 1024) if rotary else positions
         if bf16:
             frequencies = self.model.esm.rotary_embeddings.inv_freq.clone() if rotary else None
             self.model.to(torch.bfloat16)

@@ -12,7 +12,7 @@ int main(int argc, char** argv) {
     Model model;
     Batch batch;
     Sample sample = {0, T, tokens, tokens};
-    if (!hf_read_config(&config, NULL, argv[1], &error)) DIE("%s", error.message);
+    if (!hf_read_config(&config, argv[1], &error)) DIE("%s", error.message);
     if (!esm2_create(&model, config, esm2_plan(T)) || !esm2_batch_create(&batch, T)) DIE("out of memory");
     if (!hf_read_weights(&model, NULL, argv[1], &error)) DIE("%s", error.message);
     if (!esm2_batch_add(&batch, &sample) || !esm2_forward(&model, &batch)) DIE("too many tokens");

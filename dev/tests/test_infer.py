@@ -9,10 +9,12 @@ import resource
 import shutil
 import signal
 import statistics
+import struct
 import subprocess
 import time
 
 from infer_support import MODEL, REFERENCES, WIDTH, InferTest, read_npy, read_table, summary_of
+from model_folders import classic, write_folder
 from support import (
     AMINO_ACIDS,
     ROOT,
@@ -63,6 +65,12 @@ class Embedding(InferTest):
         for window in [4, 5, 9, 16, 33]:
             flags = ["--pooling", "residue", "--layer", -3, "--max-seq-length", window]
             self.assertTrue(self.embed(records, *flags)[0] == expected, window)
+
+    def test_a_model_that_was_trained_on_longer_proteins_reads_them_whole(self):
+        records = [("long", "ACDEFGHIK" * 130)]
+        write_folder(self.dir / "long", MODEL, classic(MODEL), max_position_embeddings=1202)
+        self.assertEqual(self.embed(records, "--max-seq-length", 1200), self.embed(records, "--model", "long"))
+        self.assertNotIn("windows", self.log)
 
     def test_a_file_in_any_form_gives_the_same_and_repairs_are_announced(self):
         clean = self.embed(">a\nMKTAYX\n>b\nGHIK\n")
@@ -222,6 +230,12 @@ class Scoring(InferTest):
             with self.subTest(mutant):
                 self.assert_refused(self.scoring(f"mutant,n\nD2N,1\n{mutant},2\n"), f"in.csv:3: '{mutant}'")
 
+    def test_a_change_to_a_letter_that_may_mean_a_stop_is_announced(self):
+        self.scores(["A1P", "D2W"])
+        self.assertNotIn("warning", self.result.stderr)
+        self.scores(["A1X", "D2N", "K3Z:L4B"])
+        self.assertIn("to X, B, Z, U or O: 2;", self.result.stderr)
+
     def test_other_columns_are_kept(self):
         table = ',Mutant,note,x,x2\n0,A1P,"a, ""b""\nc",-0.5,+\n1,D2N,=A1\n'
         first, second = (list(row.items()) for row in self.rows(table))
@@ -241,7 +255,8 @@ class Scoring(InferTest):
         self.assertEqual([row["mutant"] for row in scan], names)
         table = "\n".join(["id,mutant", *(f"wild,{name}" for name in names)])
         self.assertEqual(self.rows(table, "--first-position", 3), scan)
-        self.run_program(*self.scoring("", "--first-position", 3, "--mutants", "-", "--out", "piped.csv"), input=table)
+        piped = ["--mutants", "-", "--first-position", 3, "--out", "piped.csv"]
+        self.infer("score", "--fasta", "wild.fa", *piped, input=table)
         self.assertEqual(read_table(self.dir / "piped.csv"), scan)
 
     def test_spearman_shares_tied_ranks_and_passes_over_missing_values(self):
@@ -291,13 +306,13 @@ class Outputs(InferTest):
         super().setUp()
         self.write("in.fa", random_proteins(50))
         self.embedding = self.command("embed", "--fasta", "in.fa", "--out", "out.npy")
+        self.piped = self.command("embed", "--fasta", "-", "--out", "out.npy")
 
     def results(self):
         return {path.name: path.read_bytes() for path in self.dir.glob("out*")}
 
     def start_and_leave_waiting(self):
-        command = command_line([*self.embedding, "--fasta", "-"])
-        process = subprocess.Popen(command, cwd=self.dir, stdin=subprocess.PIPE, **SILENT)
+        process = subprocess.Popen(command_line(self.piped), cwd=self.dir, stdin=subprocess.PIPE, **SILENT)
         self.addCleanup(process.communicate)
         self.addCleanup(process.kill)
         process.stdin.write(as_fasta(random_proteins(3000)).encode())
@@ -335,14 +350,14 @@ class Outputs(InferTest):
             self.assertIn("make room", self.run_program(*command, status=1, preexec_fn=full).stderr)
             self.assertEqual(self.results(), earlier)
         bad = as_fasta(random_proteins(200)) + ">bad\nMK?T\n"
-        self.assertIn("input:402", self.run_program(*self.embedding, "--fasta", "-", input=bad, status=1).stderr)
+        self.assertIn("input:402", self.run_program(*self.piped, input=bad, status=1).stderr)
         self.assertEqual(self.results(), earlier)
         self.write("in.fa", bad)
         self.assert_refused(self.embedding, "in.fa:402")
         self.write("in.fa", ">a\n>b\n")
         self.assert_refused(self.embedding, "no record has a sequence")
         for empty in [">a\n", "sequence\n"]:
-            result = self.run_program(*self.embedding, "--fasta", "-", input=empty, status=1)
+            result = self.run_program(*self.piped, input=empty, status=1)
             self.assertIn("no record has a sequence", result.stderr)
 
     def test_links_and_pipes_are_not_replaced(self):
@@ -356,12 +371,51 @@ class Outputs(InferTest):
             self.assertEqual(pipe.read(), (self.dir / "real.csv").read_text())
         self.assertTrue((self.dir / "pipe").is_fifo())
 
-    def test_bad_usage(self):
+    def test_no_input_is_written_over(self):
+        shutil.copytree(MODEL, self.dir / "model")
+        self.run_program(ROOT / "prepro_uniref", "--fasta", "in.fa", "--out", "shards", "--valid-fraction", 0.1)
         self.write("in.ids.csv", "sequence\nMKT\n")
+        self.write("old.csv.partial", ">a\nMK\n")
+        for words in [
+            "embed --fasta in.ids.csv --out in.npy",
+            "score --fasta in.fa --mutants in.ids.csv --out ./in.ids.csv",
+            "score --fasta - --out in.fa",
+            "score --fasta old.csv.partial --out old.csv",
+            "score --fasta in.fa --out model/config.json",
+            "score --fasta in.fa --out model/model.safetensors",
+            "eval --data shards --pseudo-perplexity --out shards/manifest.json",
+        ]:
+            with self.subTest(words), open(self.dir / "in.fa") as stdin:
+                self.assert_refused(self.command(*words.split(), model="model"), "is an input", status=2, stdin=stdin)
+        for _ in range(2):
+            self.infer("score", "--fasta", "in.ids.csv", "--out", "model/scan.csv", model="model")
+
+    def test_a_table_does_not_share_standard_output_with_the_summary(self):
+        scoring = self.command("score", "--fasta", self.write("a.fa", ">a\nMK\n"), "--out")
+        self.assert_refused([*scoring, "/dev/stdout"], "gets the summary", status=2)
+        with open(self.dir / self.write("all.csv", "earlier rows\n"), "a") as stdout:
+            self.assert_refused([*scoring, "/dev/stdout"], "gets the summary", status=2, stdout=stdout)
+        self.run_program(*scoring, os.devnull, stdout=subprocess.DEVNULL)
+
+    def test_a_model_that_overflows_gives_no_result(self):
+        tensors = classic(MODEL)
+        tensors["esm.encoder.emb_layer_norm_after.weight"] = ("F32", [WIDTH], struct.pack("f", 3e38) * WIDTH)
+        write_folder(self.dir / "huge", MODEL, tensors)
+        self.write("a.fa", [("wild", WILD_TYPE)])
+        self.write("a.csv", "mutant\nA1P\n")
+        for words in ["eval", "embed --out out.npy", "score --out out.csv", "score --mutants a.csv --out out.csv"]:
+            with self.subTest(words):
+                result = self.infer(*words.split(), "--fasta", "a.fa", model="huge", status=1)
+                self.assertIn("for 'wild' are not finite", result.stderr)
+                self.assertEqual((result.stdout, self.results()), ("", {}))
+
+    def test_bad_usage(self):
         for words, message in [
             ("embed --fasta in.fa --out out.csv", "give --out FILE.npy"),
-            ("embed --fasta in.ids.csv --out in.npy", "in.ids.csv is an input"),
-            ("score --fasta in.fa --mutants in.ids.csv --out ./in.ids.csv", "is an input"),
+            ("embed --fasta in.fa --fasta other.fa --out a.npy", "--fasta takes one file"),
+            ("score --fasta in.fa --mutants a.csv b.csv --out c.csv", "--mutants takes one file"),
+            ("score --fasta in.fa --out a.csv --score-column mutant", "another --score-column"),
+            ("eval --data shards --sequence-column heavy", "--sequence-column goes only with --fasta"),
             ("embed --fasta in.fa --out a.npy --layer 3", "from 0 to 2"),
             ("embed --fasta in.fa --out a.npy --mutants x", "--mutants goes only with score"),
             ("embed --fasta in.fa --out a.npy --micro-batch-tokens 100", "a window of 1024 tokens"),

@@ -111,7 +111,13 @@ class InitFrom(JobTest):
             saved = self.round_trip(tensors, source=TWO_HEADS, model_type="nv_esm", **config)
             self.assertTrue(without(saved, "inv_freq") == without(plain, "inv_freq"))
             self.assertAlmostEqual(floats(saved[FREQUENCIES.format(0)])[1], 10000 ** (-2 / 24), places=6)
-        for key, value in {"encoder_activation": "swiglu", "fuse_qkv_params": False}.items():
+        stored = {"esm.encoder.rotary_embeddings.inv_freq": plain[FREQUENCIES.format(0)]}  # Transformer Engine's buffer
+        self.assertTrue(self.round_trip(as_nvidia(plain, 2) | stored, source=TWO_HEADS, model_type="nv_esm") == plain)
+        for key, value in {
+            "encoder_activation": "swiglu",
+            "fuse_qkv_params": False,
+            "attn_mask_type": "causal",
+        }.items():
             self.put(as_nvidia(plain, 2), TWO_HEADS, model_type="nv_esm", **{key: value})
             self.assert_refused(self.warm_start("--result-dir", "new"), "model/config.json", key)
 

@@ -3,7 +3,7 @@
 import json
 import re
 
-from support import ROOT, ProgramTest, sanitized
+from support import ROOT, ProgramTest, TrainingTest, sanitized
 
 
 class Settings(ProgramTest):
@@ -118,3 +118,11 @@ class Settings(ProgramTest):
             )
             self.assertGreater(len(flags), 7)
             self.assertEqual(flags - set(re.findall(r"--[a-z-]+", (ROOT / "docs" / page).read_text())), set())
+
+
+class GoingBack(TrainingTest):
+    def test_another_length_of_schedule_is_another_course(self):
+        self.train("--num-steps", 4, "--val-check-interval", 2)
+        back = "resuming from results/step_00000002"
+        for length, message in [(8, back), (8, "has reached step 4"), (16, back)]:
+            self.assertIn(message, self.train("--resume-from", 2, "--scheduler-num-steps", length).stderr)
