@@ -37,8 +37,15 @@ static double accumulate(Run* run, const Step* data) {
     return flops;
 }
 
-static void learn(Run* run, const Step* data, StepMetrics* m) {
+// Of the embedding, each block and the head. They tell where trouble begins.
+static void measure_layers(const Model* model, StepMetrics* m) {
     static double grad_norms[MAX_LAYERS + 2];
+    m->layers = model->config.layers + 2, m->layer_grad_norms = grad_norms;
+    for (int l = 0; l < m->layers; l++) grad_norms[l] = esm2_layer_grad_norm(model, l);
+}
+
+// The heart of training: the gradient of the whole batch, and unless the guard objects, one update against it.
+static void learn(Run* run, const Step* data, StepMetrics* m) {
     const Settings* s = &run->settings;
     Model* model = &run->model;
     m->flops = accumulate(run, data);
@@ -50,10 +57,7 @@ static void learn(Run* run, const Step* data, StepMetrics* m) {
         m->skipped = guard_judge(&run->state.guard, m->step, m->loss, m->grad_norm, s->spike_factor);
     if (!m->skipped) PHASE("update", esm2_update(model, summary, settings_adamw(s), m->lr));
     run->state.updates = model->updates;
-
-    if (!m->skipped && m->step % STEPS_BETWEEN_GRAD_NORMS != 0) return;
-    m->layers = model->config.layers + 2, m->layer_grad_norms = grad_norms;
-    for (int l = 0; l < m->layers; l++) grad_norms[l] = esm2_layer_grad_norm(model, l);
+    if (m->skipped || m->step % STEPS_BETWEEN_GRAD_NORMS == 0) measure_layers(model, m);
 }
 
 static StepMetrics train_step(Run* run, Loader* loader) {
@@ -83,7 +87,6 @@ static StepMetrics train_step(Run* run, Loader* loader) {
     return m;
 }
 
-// Skipping leaves the weights as they are. If many batches are bad, the weights are the cause, or the machine.
 static void report_skipped(const Run* run, StepMetrics m) {
     const Guard* guard = &run->state.guard;
     int worst = 0;  // NaN spreads towards the embedding, so the last layer to have it is where it began
@@ -94,14 +97,18 @@ static void report_skipped(const Run* run, StepMetrics m) {
          ": no update, for %s: loss %.4g (usually up to %.4g), gradient norm %.3g (%.3g), most of all in %s; on %s",
          m.step, m.skipped, m.loss, guard_usual(guard->losses, guard->count), m.grad_norm,
          guard_usual(guard->norms, guard->count), layer_name(worst, m.layers).s, device_name(run->model.device));
-    if (guard->skips < run->settings.max_skipped) return;
+}
 
+// Skipping leaves the weights as they are. If many batches are bad, the weights are the cause, or the machine.
+static void stop_if_unstable(const Run* run) {
     const Settings* s = &run->settings;
+    const Guard* guard = &run->state.guard;
+    if (guard->skips < s->max_skipped) return;
     int64_t first = guard->skipped[0], before = results_agreed_step_before(s->result_dir.s, first);
     bool has_list = s->skip_steps.s[0] && strcmp(s->skip_steps.s, "none") != 0;
     Path advice = path_printf("%s--skip-steps %.1000s%s%" PRId64 "-%" PRId64,
                               before > 0 ? phrase("--resume-from %" PRId64 " ", before).s : "",
-                              has_list ? s->skip_steps.s : "", has_list ? "," : "", first, m.step);
+                              has_list ? s->skip_steps.s : "", has_list ? "," : "", first, run->state.step);
     DIE("%d updates have been skipped since step %" PRId64 ", so training has stopped. Go on with %s; if it happens "
         "again, go back further and lower --lr, try --attention plain, or raise --spike-factor",
         guard->skips, first, advice.s);
@@ -177,7 +184,23 @@ static void save(Run* run) {
     timing_note(&run->timing.save, started);
 }
 
+// ---------------------------------------------------------------------------------------------------------------------
+// The run
+
 static bool validates(const Settings* s, int64_t step) { return step % s->val_interval == 0 || step == s->steps; }
+
+// The ranks' clocks differ, so they have to agree on whether the time has come.
+static bool saves(const Settings* s, int64_t step, double saved_at) {
+    return validates(s, step) || (s->checkpoint_interval > 0 && step % s->checkpoint_interval == 0) ||
+           world_any(seconds_now() - saved_at >= SECONDS_BETWEEN_SAVES);
+}
+
+static void log_step(Run* run, StepMetrics m) {
+    lock_check_if_late();
+    metrics_log_step(&run->metrics, m);
+    if (m.ran && m.skipped) report_skipped(run, m), stop_if_unstable(run);
+    progress_step(&run->progress, m, /*keep=*/validates(&run->settings, m.step));
+}
 
 // Returns the exit status.
 static int train(Run* run) {
@@ -195,14 +218,9 @@ static int train(Run* run) {
             note("%s: stopped after step %" PRId64 "; the same command resumes", stop.s, run->state.step);
             break;
         }
-        StepMetrics m = train_step(run, &loader);
-        lock_check_if_late();
-        metrics_log_step(&run->metrics, m);
-        if (m.ran && m.skipped) report_skipped(run, m);
-        progress_step(&run->progress, m, validates(s, m.step));
-        if (validates(s, m.step)) PHASE("validation", validate(run));
-        saved = validates(s, m.step) || (s->checkpoint_interval > 0 && m.step % s->checkpoint_interval == 0) ||
-                world_any(seconds_now() - saved_at >= SECONDS_BETWEEN_SAVES);
+        log_step(run, train_step(run, &loader));
+        if (validates(s, run->state.step)) PHASE("validation", validate(run));
+        saved = saves(s, run->state.step, saved_at);
         if (saved) PHASE("checkpoint", save(run)), saved_at = seconds_now();
     }
     loader_close(&loader);

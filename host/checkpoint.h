@@ -219,8 +219,7 @@ static inline bool checkpoint_load(Model* m, const RunState* state, const char* 
 // Loads only the weights, from a folder of ours or of anyone's. Ours can be checked first.
 static inline bool checkpoint_warm_start(Model* m, bool* has_head, const char* folder, Error* error) {
     Error damage = NO_ERROR;
-    bool ours =
-        path_exists(path_in(folder, CHECKPOINT_CHECKSUMS).s) && path_exists(path_in(folder, CHECKPOINT_STATE).s);
+    bool ours = folder_has(folder, CHECKPOINT_CHECKSUMS) && folder_has(folder, CHECKPOINT_STATE);
     if (world_any(ours) && !checkpoint_verify(folder, FILE_WEIGHTS + 1, &damage)) {
         return FAIL(error, "%s; copy it again, or, if you changed it on purpose, delete " CHECKPOINT_CHECKSUMS,
                     damage.message);

@@ -53,31 +53,36 @@ PRINTF_LIKE(2) static inline void error_set(Error* error, const char* format, ..
 // For `return FAIL(error, ...)`.
 #define FAIL(error, ...) (error_set(error, __VA_ARGS__), false)
 
-PRINTF_LIKE(1) static inline void note(const char* format, ...) {
+static inline void print_message(const char* format, va_list arguments) {
     Error line = NO_ERROR;
+    error_format(&line, format, arguments);
+    if (program_rank == 0) (void)fprintf(stderr, "%s: %s\n", program_name, line.message);
+    if (program_rank > 0) (void)fprintf(stderr, "%s: rank %d: %s\n", program_name, program_rank, line.message);
+}
+
+PRINTF_LIKE(1) static inline void note(const char* format, ...) {
+    if (program_rank > 0) return;
     va_list arguments;
     va_start(arguments, format);
-    error_format(&line, format, arguments);
+    print_message(format, arguments);
     va_end(arguments);
-    if (program_rank == 0) (void)fprintf(stderr, "%s: %s\n", program_name, line.message);
 }
 
 // Most errors strike all ranks alike. So the others give the first a moment to say it, and the launcher to end them.
-PRINTF_LIKE(1) static inline void last_words(const char* format, ...) {
-    Error line = NO_ERROR;
+__attribute__((noreturn)) PRINTF_LIKE(2) static inline void die_with(int status, const char* format, ...) {
+    if (program_rank > 0) {
+        (void)signal(SIGTERM, SIG_DFL);
+        for (unsigned left = 4; left > 0;) left = sleep(left);
+    }
     va_list arguments;
     va_start(arguments, format);
-    error_format(&line, format, arguments);
+    print_message(format, arguments);
     va_end(arguments);
-    note("%s", line.message);
-    if (program_rank == 0) return;
-    (void)signal(SIGTERM, SIG_DFL);
-    for (unsigned left = 4; left > 0;) left = sleep(left);
-    (void)fprintf(stderr, "%s: rank %d: %s\n", program_name, program_rank, line.message);
+    exit(status);
 }
 
-#define DIE(...) (last_words(__VA_ARGS__), exit(EXIT_FAILED))
-#define DIE_USAGE(...) (last_words(__VA_ARGS__), exit(EXIT_USAGE))
+#define DIE(...) die_with(EXIT_FAILED, __VA_ARGS__)
+#define DIE_USAGE(...) die_with(EXIT_USAGE, __VA_ARGS__)
 
 static inline void die_on(const Error* error) {
     if (error->set) DIE("%s", error->message);

@@ -18,35 +18,37 @@ typedef struct {
     int64_t offset, count;
 } HfTensor;
 
+static const struct {
+    const char *ours, *theirs, *nvidia;  // "weight" or "bias" follows
+} HF_NAMES[] = {
+    {"embedding", "esm.embeddings.word_embeddings.", "esm.embeddings.word_embeddings."},
+    {"positions", "esm.embeddings.position_embeddings.", ""},
+    {"ln1", "attention.LayerNorm.", "self_attention.layernorm_qkv.layer_norm_"},
+    {"qkv", "attention.self.query.", "self_attention.layernorm_qkv."},  // one tensor of ours, three of theirs
+    {"qkv", "attention.self.key.", "self_attention.layernorm_qkv."},
+    {"qkv", "attention.self.value.", "self_attention.layernorm_qkv."},
+    {"proj", "attention.output.dense.", "self_attention.proj."},
+    {"ln2", "LayerNorm.", "layernorm_mlp.layer_norm_"},
+    {"up", "intermediate.dense.", "layernorm_mlp.fc1_"},
+    {"down", "output.dense.", "layernorm_mlp.fc2_"},
+    {"final_ln", "esm.encoder.emb_layer_norm_after.", "esm.encoder.emb_layer_norm_after."},
+    {"dense", "lm_head.dense.", "lm_head.dense."},
+    {"head_ln", "lm_head.layer_norm.", "lm_head.decoder.layer_norm_"},
+    {"decoder", "lm_head.", "lm_head."},
+};
+
 // The caller frees the list.
 static inline HfTensor* hf_tensors(const Params* params) {
-    static const struct {
-        const char *ours, *theirs, *nvidia;  // "weight" or "bias" follows
-    } names[] = {
-        {"embedding", "esm.embeddings.word_embeddings.", "esm.embeddings.word_embeddings."},
-        {"positions", "esm.embeddings.position_embeddings.", ""},
-        {"ln1", "attention.LayerNorm.", "self_attention.layernorm_qkv.layer_norm_"},
-        {"qkv", "attention.self.query.", "self_attention.layernorm_qkv."},  // one tensor of ours, three of theirs
-        {"qkv", "attention.self.key.", "self_attention.layernorm_qkv."},
-        {"qkv", "attention.self.value.", "self_attention.layernorm_qkv."},
-        {"proj", "attention.output.dense.", "self_attention.proj."},
-        {"ln2", "LayerNorm.", "layernorm_mlp.layer_norm_"},
-        {"up", "intermediate.dense.", "layernorm_mlp.fc1_"},
-        {"down", "output.dense.", "layernorm_mlp.fc2_"},
-        {"final_ln", "esm.encoder.emb_layer_norm_after.", "esm.encoder.emb_layer_norm_after."},
-        {"dense", "lm_head.dense.", "lm_head.dense."},
-        {"head_ln", "lm_head.layer_norm.", "lm_head.decoder.layer_norm_"},
-        {"decoder", "lm_head.", "lm_head."},
-    };
     HfTensor *list = NEW(HfTensor, 3 * params->num_tensors), *next = list;
     for (const Tensor* t = params->tensors; t < params->tensors + params->num_tensors; t++) {
         int pieces = strcmp(t->name, "qkv") == 0 ? 3 : 1, piece = 0;
         Phrase block = phrase("esm.encoder.layer.%d.", t->block), blocks = phrase("esm.encoder.layers.%d.", t->block);
         if (t->block < 0) block.s[0] = blocks.s[0] = '\0';
-        for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
-            if (strcmp(names[i].ours, t->name) != 0) continue;
-            (void)snprintf(next->name, sizeof next->name, "%.24s%.48s%.8s", block.s, names[i].theirs, t->role);
-            (void)snprintf(next->nvidia_name, sizeof next->name, "%.24s%.48s%.8s", blocks.s, names[i].nvidia, t->role);
+        for (size_t i = 0; i < sizeof HF_NAMES / sizeof *HF_NAMES; i++) {
+            if (strcmp(HF_NAMES[i].ours, t->name) != 0) continue;
+            (void)snprintf(next->name, sizeof next->name, "%.24s%.48s%.8s", block.s, HF_NAMES[i].theirs, t->role);
+            (void)snprintf(next->nvidia_name, sizeof next->name, "%.24s%.48s%.8s", blocks.s, HF_NAMES[i].nvidia,
+                           t->role);
             next->rows = t->rows / pieces;
             next->columns = t->columns;
             next->first_row = strcmp(t->name, "positions") == 0 ? (int)HF_FIRST_POSITION : 0;
@@ -88,6 +90,10 @@ static inline void hf_exchange_shares(Model* m, Part part) {
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Finding a tensor
+
+static inline const char* hf_stored_name(const HfTensor* t, const HfModel* model) {
+    return model->nvidia ? t->nvidia_name : t->name;
+}
 
 // A bare encoder has no root, and NVIDIA has used both of these.
 static inline const char* hf_without_root(const char* name) {
@@ -169,7 +175,7 @@ static inline bool hf_read_finite(float* to, HfSource s, int64_t first, int64_t 
 // Fills this rank's share of one tensor, in one of the model's flat arrays.
 static inline bool hf_read_tensor(Model* m, Part part, const HfTensor* t, const HfFiles* f, const HfModel* model,
                                   const char* prefix, Error* error) {
-    Path name = path_printf("%s%s", prefix, model->nvidia ? t->nvidia_name : t->name);
+    Path name = path_printf("%s%s", prefix, hf_stored_name(t, model));
     HfSource source = hf_find(f, name.s), twin = hf_find(f, hf_twin_name(name.s) ? hf_twin_name(name.s) : name.s);
     if (!source.tensor) source = twin;
     if (!source.tensor) return FAIL(error, "%s: %s is missing", f->path.s, name.s);
@@ -219,7 +225,7 @@ static inline bool hf_is_used_or_harmless(const char* stored, const HfTensor* li
     if (!starts_with(name, "encoder.") && !starts_with(name, "embeddings.")) return true;
     if (starts_with(name, "embeddings.position_") || ends_with(name, "_extra_state")) return true;
     for (const HfTensor* t = list; t->name[0]; t++) {
-        if (hf_same_name(stored, model->nvidia ? t->nvidia_name : t->name)) return true;
+        if (hf_same_name(stored, hf_stored_name(t, model))) return true;
     }
     return false;
 }

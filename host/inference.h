@@ -23,8 +23,7 @@ static inline void require_residues(const Inference* run, Census census) {
     if (census.residues == 0) DIE("%s: no record has a sequence; give proteins", run->proteins.file.input->name);
 }
 
-// Everything that can be wrong with the input and is quick to find out.
-static inline void inference_open(Inference* run) {
+static inline void inference_read_shape(Inference* run) {
     const Options* o = &run->options;
     if (!hf_read_config(&run->config, o->model.s, &run->error)) die_on(&run->error);
     run->window = o->window > 0 ? (int)o->window : run->config.max_length;
@@ -40,6 +39,12 @@ static inline void inference_open(Inference* run) {
     if (o->layer > run->config.layers || o->layer < -1 - run->config.layers) {
         DIE_USAGE("%s has %d layers; give --layer from 0 to %d", o->model.s, run->config.layers, run->config.layers);
     }
+}
+
+// Everything that can be wrong with the input and is quick to find out.
+static inline void inference_open(Inference* run) {
+    const Options* o = &run->options;
+    inference_read_shape(run);
     Source file = {o->fasta.s, o->column.s[0] ? o->column.s : NULL, -1, false, 0};
     Source shards = {o->data.s, NULL, (int)o->split, /*shuffled=*/!o->pseudo, (uint64_t)o->seed};
     proteins_open(&run->proteins, o->data.s[0] ? shards : file, &run->error);
@@ -48,12 +53,9 @@ static inline void inference_open(Inference* run) {
     if (o->data.s[0] || can_read_twice(o->fasta.s)) require_residues(run, run->census);
 }
 
-static inline double bytes_for(Config c, Plan plan) {
-    Model m;
-    if (!esm2_describe(&m, c, plan)) DIE("out of memory");
-    double bytes = (double)m.memory.size + (double)plan.max_tokens * c.width;  // and the pool's sums
-    esm2_free(&m);
-    return bytes;
+// With the pool's sums: a vector of 4-byte numbers for every fourth token, at most.
+static inline double inference_bytes(Config c, Plan plan) {
+    return model_bytes(c, plan) + (double)plan.max_tokens * c.width;
 }
 
 // The largest batch that is of use and fits, or else the smallest.
@@ -67,7 +69,7 @@ static inline Plan inference_plan(const Inference* run, bool masks_each) {
     int tokens = c.proteins > 0 && all < (int)MOST_MICRO_BATCH_TOKENS ? (int)all : (int)MOST_MICRO_BATCH_TOKENS;
     for (;; tokens /= 2) {
         plan.max_tokens = whole_rows(tokens > run->window ? tokens : run->window);
-        if (tokens <= run->window || bytes_for(run->config, plan) <= machine_free_memory()) return plan;
+        if (tokens <= run->window || inference_bytes(run->config, plan) <= machine_free_memory()) return plan;
     }
 }
 
@@ -77,7 +79,7 @@ static inline void inference_start(Inference* run, Receiver receiver, bool masks
     die_on(&run->error);
     machine_require();
     Plan plan = inference_plan(run, masks_each);
-    double needed = bytes_for(run->config, plan), available = machine_free_memory();
+    double needed = inference_bytes(run->config, plan), available = machine_free_memory();
     if (needed > available || !esm2_create(&run->model, run->config, plan)) {
         DIE("cannot get the %s of memory that this model needs (" MEMORY_OWNER " %s); %schoose a smaller model",
             as_bytes(needed).s, as_bytes(available).s,

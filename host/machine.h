@@ -16,6 +16,19 @@ static inline double training_flops(Config c, const Batch* b) {
     return 3 * 2 * (c.layers * block + head);
 }
 
+// A model's sizes, without its memory. End with esm2_free.
+static inline void describe_model(Model* m, Config c, Plan plan) {
+    if (!esm2_describe(m, c, plan)) DIE("out of memory");
+}
+
+static inline double model_bytes(Config c, Plan plan) {
+    Model m;
+    describe_model(&m, c, plan);
+    double bytes = (double)m.memory.size;
+    esm2_free(&m);
+    return bytes;
+}
+
 #ifdef __CUDACC__
 #include "gpu.h"
 #include "self_check.h"

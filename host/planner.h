@@ -7,15 +7,20 @@
 
 #define GIB 1073741824.0
 
-static inline double planned_bytes(const Settings* s, int ranks, int64_t tokens) {
+// For measuring only: all ranks take the same memory, and need no link to find that out.
+static inline Plan plan_of_one_rank(const Settings* s, int ranks, int64_t tokens) {
     Team team = {0, ranks, NULL};
     Plan plan = settings_plan(s, team);
     plan.max_tokens = (int)tokens;
-    Model m;
-    if (!esm2_describe(&m, settings_config(s), plan)) DIE("out of memory");
-    double bytes = (double)m.memory.size;
-    esm2_free(&m);
-    return bytes;
+    return plan;
+}
+
+static inline double planned_bytes(const Settings* s, int ranks, int64_t tokens) {
+    return model_bytes(settings_config(s), plan_of_one_rank(s, ranks, tokens));
+}
+
+static inline bool plan_fits(const Settings* s, int ranks, int64_t tokens, double device_bytes) {
+    return planned_bytes(s, ranks, tokens) <= device_bytes - machine_reserved_gib(ranks) * GIB;
 }
 
 // The largest micro-batch that fits and is of use, or if none fits, the smallest. It goes by a device's total memory
@@ -23,8 +28,7 @@ static inline double planned_bytes(const Settings* s, int ranks, int64_t tokens)
 static inline int64_t micro_batch_for(const Settings* s, int ranks, double device_bytes) {
     int64_t tokens = round_up((s->batch_size + ranks - 1) / ranks * s->max_length, 256);  // all that a rank may get
     if (tokens > MOST_MICRO_BATCH_TOKENS || !ON_GPU) tokens = MOST_MICRO_BATCH_TOKENS;
-    while (tokens > s->max_length && planned_bytes(s, ranks, tokens) > device_bytes - machine_reserved_gib(ranks) * GIB)
-        tokens -= 256;
+    while (tokens > s->max_length && !plan_fits(s, ranks, tokens, device_bytes)) tokens -= 256;
     return tokens > s->max_length ? tokens : s->max_length;
 }
 
@@ -42,7 +46,11 @@ static inline Path ways_to_save_memory(const Settings* s, int ranks) {
                        s->micro_batch_tokens > s->max_length ? "lower --micro-batch-tokens (0 chooses), " : "");
 }
 
+// The weights and the two moments.
 static inline double checkpoint_bytes(const Model* m) { return 3.0 * sizeof(float) * (double)m->params.count; }
+
+// ---------------------------------------------------------------------------------------------------------------------
+// --dry-run
 
 // Of the proteins that an epoch draws, after cropping. It looks at a sample of them.
 static inline double mean_tokens(const Split* split, int max_length) {
@@ -56,8 +64,8 @@ static inline double mean_tokens(const Split* split, int max_length) {
 
 static inline void print_memory(const Model* m, double device_bytes) {
     double size = (double)m->params.size, shard = sizeof(real) * size / m->params.shards, all = (double)m->memory.size;
-    double weights = shard + (BF16 || m->params.shards > 1 ? sizeof(floatX) * size : 0),
-           gradients = sizeof(real) * size;
+    double weights = shard + (BF16 || m->params.shards > 1 ? sizeof(floatX) * size : 0);
+    double gradients = sizeof(real) * size;
     printf("memory       %s a rank; a device has %s, of which %s are held back\n", as_bytes(all).s,
            as_bytes(device_bytes).s, as_bytes(machine_reserved_gib(m->plan.team.ranks) * GIB).s);
     printf("  weights      %s\n  gradients    %s\n", as_bytes(weights).s, as_bytes(gradients).s);
@@ -91,9 +99,8 @@ static inline int dry_run(const Flags* flags, int launched_ranks) {
     int ranks = s->ranks > 0 ? (int)s->ranks : launched_ranks;
     double device_bytes = s->device_gib > 0 ? s->device_gib * GIB : ON_GPU ? 80 * GIB : machine_total_memory();
     plan_micro_batch(flags, ranks, device_bytes);
-    Team team = {0, ranks, NULL};
     Model m;
-    if (!esm2_describe(&m, settings_config(s), settings_plan(s, team))) DIE("out of memory");
+    describe_model(&m, settings_config(s), plan_of_one_rank(s, ranks, s->micro_batch_tokens));
 
     printf("model        %d layers, width %d, %d heads: %s parameters\n", m.config.layers, m.config.width,
            m.config.heads, with_commas(m.params.count).s);
@@ -106,9 +113,9 @@ static inline int dry_run(const Flags* flags, int launched_ranks) {
            as_bytes(each_way * (double)(sizeof(real) + (s->zero_stage ? sizeof(floatX) : sizeof(real)))).s);
     printf("checkpoint   %s; %s are kept\n", as_bytes(checkpoint_bytes(&m)).s,
            s->keep_checkpoints ? phrase("the best and the last %" PRId64, s->keep_checkpoints).s : "all");
-    bool fits = (double)m.memory.size <= device_bytes - machine_reserved_gib(ranks) * GIB;
     esm2_free(&m);
     finish_stdout();
+    bool fits = plan_fits(s, ranks, s->micro_batch_tokens, device_bytes);
     if (!fits) note("this does not fit a device of %s; %s", as_bytes(device_bytes).s, ways_to_save_memory(s, ranks).s);
     return fits || s->device_gib == 0 ? 0 : (int)EXIT_FAILED;
 }

@@ -1,11 +1,12 @@
 // Everything that a training run holds, and how it is set up. Whatever can be wrong with the input shows before
-// anything is written.
+// anything is written. run_start, near the end, is the outline.
 #ifndef HOST_RUN_H
 #define HOST_RUN_H
 
 #include "loader.h"
 #include "planner.h"
 #include "progress.h"
+#include "resolve.h"
 #include "results.h"
 #include "stopping.h"
 #include "team.h"
@@ -31,6 +32,15 @@ typedef struct {
 static inline int64_t validation_proteins(const Run* run, const Settings* s) {
     int64_t all = run->shards.splits[SPLIT_VALID].clusters;
     return all < s->max_val_proteins ? all : s->max_val_proteins;
+}
+
+static inline void run_join_ranks(const Settings* s, Launch launch) {
+    watchdog_expect(phrase("start-up"), s->start_timeout, "--start-timeout");
+    if (ON_GPU || launch.ranks > 1) watchdog_start();
+    world_start(launch);
+    int other = world_first_to_differ(settings_checksum(s));
+    if (other >= 0)
+        DIE_USAGE("rank %d has other settings than rank 0; give all one program, command and config", other);
 }
 
 // Some settings depend on the size of the data. A look at a run can do without, unless it asks for so many epochs.
@@ -131,22 +141,26 @@ static inline void run_load_weights(Run* run) {
     if (!has_head) note("warning: %s is an encoder alone; the language-model head starts untrained", s->init_from.s);
 }
 
-static inline void run_open_results(Run* run) {
+// For rank 0. A folder that did not exist at the start could not be locked then.
+static inline void run_claim_folder(const Run* run, Error* error) {
     const Settings* s = &run->settings;
     const char* results = s->result_dir.s;
-    Error error = NO_ERROR;
-    if (world.rank == 0) {
-        bool was_locked = lock.held;
-        make_folder(s->result_dir, &error);
-        lock_take(results, &error);
-        if (!was_locked && !error.set && run->state.step == 0 && results_step_before(results, INT64_MAX) > 0) {
-            error_set(&error, "%s: another job has written here meanwhile; run the same command again", results);
-        }
-        if (!error.set) results_sweep(results);
-        lock_take(results, &error);  // if it was the remains of a save that had filled the disk
-        if (!lock.held) write_failed(&error, results);
-        results_write_settings(s, &error);
+    bool was_locked = lock.held;
+    make_folder(s->result_dir, error);
+    lock_take(results, error);
+    if (!was_locked && !error->set && run->state.step == 0 && results_step_before(results, INT64_MAX) > 0) {
+        error_set(error, "%s: another job has written here meanwhile; run the same command again", results);
     }
+    if (!error->set) results_sweep(results);
+    lock_take(results, error);  // if it was the remains of a save that had filled the disk
+    if (!lock.held) write_failed(error, results);
+    results_write_settings(s, error);
+}
+
+static inline void run_open_results(Run* run) {
+    const char* results = run->settings.result_dir.s;
+    Error error = NO_ERROR;
+    if (world.rank == 0) run_claim_folder(run, &error);
     world_die_on(&error);
     lock_check_shared(results, &error);
     world_die_on(&error);
@@ -156,7 +170,12 @@ static inline void run_open_results(Run* run) {
         if (!error.set) results_update_links(results, &run->state);
     }
     world_die_on(&error);
-    if (run->state.step == 0) return;
+}
+
+// Says what changes. Losses on another validation set cannot be compared with the saved ones, so those are forgotten.
+static inline void run_take_over(Run* run) {
+    const Settings* s = &run->settings;
+    const char* results = s->result_dir.s;
     note("resuming from %s", step_folder(results, run->state.step).s);
     settings_log_changes(s, &run->resume.settings);
     bool comparable = validation_proteins(run, s) == validation_proteins(run, &run->resume.settings);
@@ -203,15 +222,18 @@ static inline void run_print_advice(const Run* run, const Flags* flags) {
     }
 }
 
+// What --max-time has to leave room for, until it has been measured. Between machines, a save is also read back.
+static inline void run_guess_timing(Run* run) {
+    const Settings* s = &run->settings;
+    run->timing.limit = settings_max_seconds(s);
+    run->timing.validation_steps = (double)validation_proteins(run, s) / (double)s->batch_size;
+    run->timing.checkpoint_bytes = checkpoint_bytes(&run->model) * (world.local_ranks < world.ranks ? 2 : 1);
+}
+
 // False if the run has already reached its last step.
 static inline bool run_start(Run* run, const Flags* flags, Launch launch) {
     const Settings* s = &run->settings;
-    watchdog_expect(phrase("start-up"), s->start_timeout, "--start-timeout");
-    if (ON_GPU || launch.ranks > 1) watchdog_start();
-    world_start(launch);
-    int other = world_first_to_differ(settings_checksum(s));
-    if (other >= 0)
-        DIE_USAGE("rank %d has other settings than rank 0; give all one program, command and config", other);
+    run_join_ranks(s, launch);
     run_lock(run);
     run_find_place(run, flags);
     run_open_data(run);
@@ -227,12 +249,10 @@ static inline bool run_start(Run* run, const Flags* flags, Launch launch) {
     run_create_model(run, flags, launch.found);
     run_load_weights(run);
     run_open_results(run);
+    if (run->state.step > 0) run_take_over(run);
     run_print_overview(run);
     run_print_advice(run, flags);
-    run->timing.limit = settings_max_seconds(s);
-    run->timing.validation_steps = (double)validation_proteins(run, s) / (double)s->batch_size;
-    run->timing.checkpoint_bytes =
-        checkpoint_bytes(&run->model) * (world.local_ranks < world.ranks ? 2 : 1);  // read back
+    run_guess_timing(run);
     return true;
 }
 

@@ -26,16 +26,18 @@ static inline bool is_one_core(Phrase cores) {
     return strspn(cores.s, "0123456789") == strlen(cores.s) || strcmp(siblings.s, path_printf("%s\n", cores.s).s) == 0;
 }
 
-static inline const char* uuid_in(const Member* m) { return strchr(m->device.s, '('); }
+// A GPU's number depends on which ones a rank is shown. The id that follows it in brackets does not.
+static inline bool share_a_gpu(const Member* a, const Member* b) {
+    const char *one = strchr(a->device.s, '('), *other = strchr(b->device.s, '(');
+    return one && other && strcmp(one, other) == 0 && strcmp(a->kernel.s, b->kernel.s) == 0;
+}
 
 static inline void team_introduce(void) {
     Member own = {world.host, kernel_id(), machine_device_id(), allowed_cores()}, *all = NEW(Member, world.ranks);
     world_gather(all, &own, sizeof own);
     for (int r = 0; r < world.ranks; r++) {
-        for (int other = 0; uuid_in(&all[r]) && other < r; other++) {
-            if (strcmp(uuid_in(&all[r]), uuid_in(&all[other])) != 0 ||
-                strcmp(all[r].kernel.s, all[other].kernel.s) != 0)
-                continue;
+        for (int other = 0; other < r; other++) {
+            if (!share_a_gpu(&all[r], &all[other])) continue;
             DIE("ranks %d and %d both have %s on %s; start one rank for each GPU", other, r, all[r].device.s,
                 all[r].host.s);
         }
@@ -93,8 +95,8 @@ static inline void team_check_sums(Model* m) {
     for (int round = 0; round < ROUNDS; round++) reduce_start(gradients, n, 1, m->device);
     reduce_finish(m->device);
     copy_to_host(values, gradients, sizeof(float), m->device);
-    double bytes = sizeof(float) * (double)n,
-           rate = (int)ROUNDS * 2 * bytes * (1 - 1.0 / world.ranks) / (seconds_now() - started);
+    double bytes = sizeof(float) * (double)n;
+    double rate = (int)ROUNDS * 2 * bytes * (1 - 1.0 / world.ranks) / (seconds_now() - started);
     free(values);
     if (world.rank > 0) return;
     (void)fprintf(stderr, "link     %s%s: %.1f GB/s, summing %s\n", world_library().s, machine_libraries().s,
