@@ -55,6 +55,16 @@ SLOW = {
     "the_guard_forgets_at_a_resume": ("host/checkpoint.h", 'json_get(root, "guard")', "NULL", "window_survives"),
     "the_best_is_pruned": ("host/results.h", " || step == best_step", " || step == -best_step", "best_and_the_last"),
     "going_back_at_every_start": ("host/run.h", "s->resume_from > 0 && !carried_out", "s->resume_from > 0", "acts_once"),
+    "position_table_from_row_0": ("host/hf_weights.h", "s->first = hf_unused_count(t);", "", "InitFrom.test_learned_positions"),
+    "nvidias_heads_are_not_interleaved": ("host/hf_weights.h", "t->count / model->config.heads", "t->count", "nvidias_layout"),
+    "an_extra_layer_is_left_behind": ("host/hf_weights.h", "if (hf_is_used_or_harmless(name, list, model)) continue;", "if (hf_is_used_or_harmless(name, list, model) || list) continue;", "damaged_folders"),
+    "fp16_loses_its_subnormals": ("host/safetensors.h", "ldexpf((float)fraction, -24)", "0", "half_precision"),
+    "esm1nv_has_token_dropout": ("esm2.cuh", "m->config.no_token_dropout ? NULL : m->batch.scales", "m->batch.scales", "Committed.test_tuned"),
+    "positions_do_not_learn": ("cpu/plain.h", "dP + positions[t] * C, 1,", "dP + positions[t] * C, 0,", "Committed.test_tuned"),
+    "dropout_does_not_rescale": ("esm2.cuh", "0 : 1 / (1 - r.rate)", "0 : 1", "dropout_keeps_the_mean"),
+    "dropout_follows_the_row": ("esm2.cuh", "(uint64_t)b->positions[t]);", "(uint64_t)t);", "dropout_follows_the_sample"),
+    "backward_ignores_dropout": ("esm2.cuh", "d.dropout.rate > 0 ? spare : dy", "dy", "positions_and_dropout"),
+    "validation_has_dropout": ("train_esm2.cu", "esm2_set_dropout(&run->model, 0, 0);", "", "for_training_only"),
     "another_data_stream": ("esm2.cuh", "round < 8", "round < 6", "version_1_resumes"),
 }
 # fmt: on
