@@ -35,7 +35,7 @@ SLOW = {
     "no_recomputation": ("esm2.cuh", "if (overwritten) block", "if (overwritten && l) block", "keeping_less"),
     "biases_decay": ("esm2.cuh", "t->decays ? (real)o.weight_decay : 0", "(real)o.weight_decay", "adamw_clips"),
     "count_in_32_bits": ("esm2.cuh", "p->count += t.count;", "p->count = (int)(p->count + t.count);", "parameter_counts"),
-    "offset_in_32_bits": ("host/shards.h", "(1ULL << ADDRESS_OFFSET_BITS) - 1", "(1ULL << 32) - 1", "past_4_gib_read"),
+    "offset_in_32_bits": ("host/shards.h", "address % (1ULL << ADDRESS_OFFSET_BITS)", "address % (1ULL << 32)", "past_4_gib_read"),
     "eos_is_masked": ("esm2.cuh", "token < TOKEN_FIRST_AMINO_ACID ? 1", "token == TOKEN_CLS ? 1", "published_rates"),
     "crop_misses_the_end": ("esm2.cuh", "count + 2 - s->length + 1", "count + 2 - s->length + (count < 7)", "crops_are"),
     "one_order_for_all_epochs": ("esm2.cuh", "STREAM_ORDER, number / clusters", "STREAM_ORDER, 0", "new_order"),
