@@ -1337,11 +1337,16 @@ static inline void device_close(Device* device) {
     free(device);
 }
 
-static inline const char* device_name(Device* device) {
+static inline cudaDeviceProp current_card(void) {
     int index;
     cudaDeviceProp card;
     GPU(cudaGetDevice(&index));
     GPU(cudaGetDeviceProperties(&card, index));
+    return card;
+}
+
+static inline const char* device_name(Device* device) {
+    cudaDeviceProp card = current_card();
     (void)snprintf(device->name, sizeof device->name, "%s, %s, %s attention", card.name, BF16 ? "bf16" : "fp32",
                    device->attention == ATTENTION_FUSED ? "fused" : "plain");
     return device->name;

@@ -8,14 +8,6 @@
 #define PROGRAM(name) name "cu"
 enum { ON_GPU = 1, MOST_MICRO_BATCH_TOKENS = 65536 };
 
-static inline cudaDeviceProp current_card(void) {
-    int index;
-    cudaDeviceProp card;
-    GPU(cudaGetDevice(&index));
-    GPU(cudaGetDeviceProperties(&card, index));
-    return card;
-}
-
 static inline void require_driver_and_card(void) {
     const char* or_cpu = "or use the CPU build, without the cu in its name";
     int driver = 0, count = 0;

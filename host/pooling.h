@@ -30,8 +30,7 @@ __global__ static void pool_kernel(Pool pool, const floatX* x, int64_t count, in
 }
 
 static inline void pool_forward(Pool pool, const floatX* x, int64_t count, int64_t C, Device* device) {
-    pool_kernel<<<blocks_for(count * C, 256), 256, 0, device->stream>>>(pool, x, count, C);
-    LAUNCHED();
+    LAUNCH(pool_kernel, blocks_for(count * C, 256), 256, device, pool, x, count, C);
 }
 #else
 static inline void pool_forward(Pool pool, const floatX* x, int64_t count, int64_t C, Device* device) {

@@ -28,8 +28,7 @@ __global__ void fill_known_kernel(Number* x, Known known) {
 template <typename Number>
 static inline Known fill_known(const Number* x, int64_t count, double scale, uint64_t key, Device* device) {
     Known known = {key, count, (float)scale};
-    fill_known_kernel<<<blocks_for(count, 256), 256, 0, device->stream>>>((Number*)x, known);
-    LAUNCHED();
+    LAUNCH(fill_known_kernel, blocks_for(count, 256), 256, device, (Number*)x, known);
     return known;
 }
 
