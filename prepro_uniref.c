@@ -129,19 +129,29 @@ static void check_something_is_left(const Tally* t, Error* error) {
               with_commas(t->read).s, with_commas(t->fates[worst]).s, FATE_NAMES[worst][1]);
 }
 
+// The list is cut short before it would make the manifest too large to read.
+static void files_json(Text* text, const char* flag, const FileList* files) {
+    enum { ENOUGH_BYTES = 1 << 20 };
+    text_printf(text, "\n    \"%s\": [", flag);
+    for (int i = 0; i < files->count; i++) {
+        if (i > 0) text_printf(text, ", ");
+        if (text->length > ENOUGH_BYTES) {
+            text_printf(text, "\"and %d more\"", files->count - i);
+            break;
+        }
+        json_quote(text, files->paths[i]);
+    }
+    text_printf(text, "],");
+}
+
 // What was asked for, and what came of it.
 static Text summary_json(const Tally* t, const Options* o) {
     Text text = {NULL, 0, 0};
     const Rules* r = &o->rules;
     text_printf(&text, "{");
     for (int role = 0; role < ROLES; role++) {
-        if (o->files[role].count == 0 && role != FILES_FASTA) continue;
-        text_printf(&text, "\n    \"%s\": [", nth_word(ROLE_NAMES, role).s);
-        for (int i = 0; i < o->files[role].count; i++) {
-            if (i > 0) text_printf(&text, ", ");
-            json_quote(&text, o->files[role].paths[i]);
-        }
-        text_printf(&text, "],");
+        const FileList* files = &o->files[role];
+        if (files->count > 0 || role == FILES_FASTA) files_json(&text, nth_word(ROLE_NAMES, role).s, files);
     }
     text_printf(&text, "\n    \"seed\": %" PRId64 ", \"valid_fraction\": %s, \"test_fraction\": %s,", r->seed,
                 exactly(r->valid_fraction).s, exactly(r->test_fraction).s);
@@ -165,6 +175,21 @@ static void write_set(Corpus* c, Intake* intake, const Options* o) {
     free(summary.data);
 }
 
+// Other programs have files named manifest.json too. One that is not even JSON may be ours, and damaged.
+static void check_nothing_is_lost(const Options* o, Error* error) {
+    Path path = path_in(o->out.s, SHARDS_MANIFEST);
+    if (!path_exists(path.s)) return;
+    Error damage = NO_ERROR;
+    Json* manifest = json_read(path.s, &damage);
+    if (manifest && !json_get(manifest, "token_file_bytes") &&
+        strcmp(json_string(json_get(manifest, "format"), ""), SHARDS_FORMAT) != 0) {
+        error_set(error, "%s is not that of shards; move it away, or give another --out", path.s);
+    } else if (!o->overwrite) {
+        error_set(error, "%s already holds shards; add --overwrite to replace them, or give another --out", o->out.s);
+    }
+    json_free(manifest);
+}
+
 // Whatever can fail at once does so before the long reading starts.
 static void start(Corpus* c, Intake* intake, ClusterMap* map, const Options* o) {
     memset(c, 0, sizeof *c);
@@ -176,10 +201,7 @@ static void start(Corpus* c, Intake* intake, ClusterMap* map, const Options* o) 
     map->input = NULL;
     if (c->tally.clustered) cluster_map_open(map, o->files[FILES_MAP].paths[0], intake->error);
     shard_writer_open(&c->writer, o->out, intake->error);
-    if (!o->overwrite && path_exists(path_in(o->out.s, SHARDS_MANIFEST).s)) {
-        error_set(intake->error, "%s already holds shards; add --overwrite to replace them, or give another --out",
-                  o->out.s);
-    }
+    check_nothing_is_lost(o, intake->error);
     shard_writer_clean_up_on_signals(&c->writer);
 }
 

@@ -23,6 +23,7 @@ static void discard_drafts(void) {
 
 static void discard_drafts_and_die(int number) {
     discard_drafts();
+    if (getpid() == 1) _exit(128 + number);  // a container's first process would survive the signal
     (void)signal(number, SIG_DFL);
     (void)raise(number);
 }

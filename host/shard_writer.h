@@ -1,7 +1,7 @@
 // Writes a set of shards. Proteins stream to disk as they come; splits and clusters are settled at the end.
 //
-// All files grow in a hidden folder and move out when the set is whole, with the manifest last. So a failed or killed
-// run leaves an earlier set as it was, and nothing that a reader would accept.
+// All files grow in a hidden folder, and move out when the set is whole. However a run ends, a reader finds all of the
+// earlier set or all of the new one. Removing the earlier manifest is the one step that changes which.
 #ifndef HOST_SHARD_WRITER_H
 #define HOST_SHARD_WRITER_H
 
@@ -57,6 +57,22 @@ static inline void shard_writer_end_file(ShardWriter* w, int64_t number) {
     w->file_sizes[number] = w->tokens.size;
 }
 
+// False if there is no such file, neither waiting nor moved already.
+static inline bool shard_writer_move_file(ShardWriter* w, const char* name) {
+    Path from = path_in(w->staging.s, name), to = path_in(w->folder.s, name);
+    if (!w->error->set && rename(from.s, to.s) != 0 && errno != ENOENT) write_failed(w->error, to.s);
+    return !w->error->set && path_exists(to.s);
+}
+
+// Moves a whole set out of the staging folder, or what a killed run has left of one.
+static inline void shard_writer_move_out(ShardWriter* w) {
+    for (int64_t number = 0; shard_writer_move_file(w, tokens_file_name(number).s);) number++;
+    for (int split = 0; split < SPLITS; split++) shard_writer_move_file(w, index_file_name(split).s);
+    sync_folder(w->folder.s, w->error);
+    move(path_in(w->staging.s, SHARDS_MANIFEST), path_in(w->folder.s, SHARDS_MANIFEST), w->error);
+    sync_folder(w->folder.s, w->error);
+}
+
 static inline void go_up(Path* path) { *(strrchr(path->s, '/') ? strrchr(path->s, '/') : path->s) = '\0'; }
 
 // End with shard_writer_close, whatever happens. Failures go to `error`, now and in later calls.
@@ -72,7 +88,9 @@ static inline void shard_writer_open(ShardWriter* w, Path folder, Error* error) 
     make_folder(folder, error);
     w->lock = lock_folder(folder.s, error);
     if (error->set) return;
-    w->staging = path_in(folder.s, ".partial");
+    w->staging = path_in(folder.s, SHARDS_STAGING);
+    if (shards_are_moving(folder.s)) shard_writer_move_out(w);
+    if (error->set) return;
     discard_folder(w->staging.s);
     make_folder(w->staging, error);
     shard_writer_start_file(w, shard_writer_path(w, w->num_files++));
@@ -140,14 +158,14 @@ static inline void shard_writer_rewrite(ShardWriter* w, int64_t number, IndexEnt
             from = offset, to = offset + WINDOW < old.size ? offset + WINDOW : old.size;
             if (!file_read(window, &old, from, to - from, w->error)) break;
         }
+        const char* record = window + (offset - from);
         RecordHeader header;
-        memcpy(&header, window + (offset - from), sizeof header);
+        memcpy(&header, record, sizeof header);
         if (header.length != e->length || header.id_length > RECORD_MAX_ID) {
             error_set(w->error, "%s: it does not read back as it was written; check the disk", old.path.s);
             break;
         }
-        e->address =
-            shard_writer_put(w, number, window + (offset - from), sizeof header + e->length + header.id_length);
+        e->address = shard_writer_put(w, number, record, sizeof header + e->length + header.id_length);
     }
     free(window);
     file_close(&old);
@@ -167,8 +185,8 @@ static inline void shard_writer_sweep(ShardWriter* w) {
             if (!e->dropped) w->entries[kept++] = *e;
         }
         int64_t size = w->file_sizes[number];
-        if (waste > (size < 64 << 20 ? 0 : size / 33))
-            shard_writer_rewrite(w, number, w->entries + first, w->entries + kept);
+        bool worth_it = waste > (size < 64 << 20 ? 0 : size / 33);
+        if (worth_it) shard_writer_rewrite(w, number, w->entries + first, w->entries + kept);
     }
     w->num_entries = kept;
 }
@@ -225,21 +243,18 @@ static inline void shard_writer_index(ShardWriter* w, int split, uint64_t finger
                 split_name(split), records, clusters, residues, out.crc, split + 1 < SPLITS ? "," : "");
 }
 
-static inline void shard_writer_publish_file(ShardWriter* w, const char* name) {
-    move(path_in(w->staging.s, name), path_in(w->folder.s, name), w->error);
-}
-
-static inline void shard_writer_publish(ShardWriter* w) {
+// The earlier set is given up only when all of the new one is on the disk.
+static inline void shard_writer_publish(ShardWriter* w, const char* manifest) {
+    sync_folder(w->staging.s, w->error);
+    replace_file(path_in(w->staging.s, SHARDS_MANIFEST), manifest, w->error);
+    sync_folder(w->staging.s, w->error);
     if (w->error->set) return;
-    Path manifest = path_in(w->folder.s, SHARDS_MANIFEST);
-    if (unlink(manifest.s) != 0 && errno != ENOENT) write_failed(w->error, manifest.s);
-    for (int64_t i = 0; i < w->num_files; i++) shard_writer_publish_file(w, tokens_file_name(i).s);
-    for (int split = 0; split < SPLITS; split++) shard_writer_publish_file(w, index_file_name(split).s);
-    sync_folder(w->folder.s, w->error);
-    shard_writer_publish_file(w, SHARDS_MANIFEST);
-    sync_folder(w->folder.s, w->error);
-    int64_t surplus = w->num_files;  // of a larger set that this one replaces
+    Path earlier = path_in(w->folder.s, SHARDS_MANIFEST);
+    if (unlink(earlier.s) != 0 && errno != ENOENT) write_failed(w->error, earlier.s);
+    int64_t surplus = w->num_files;  // of a larger set
     while (!w->error->set && unlink(path_in(w->folder.s, tokens_file_name(surplus).s).s) == 0) surplus++;
+    sync_folder(w->folder.s, w->error);
+    shard_writer_move_out(w);
 }
 
 static pthread_mutex_t publishing = PTHREAD_MUTEX_INITIALIZER;  // held while one set replaces another
@@ -259,15 +274,14 @@ static inline void shard_writer_finish(ShardWriter* w, const char* summary) {
     text_printf(&manifest, "],\n  \"splits\": {\n");
     for (int split = 0; split < SPLITS; split++) shard_writer_index(w, split, fingerprint, &manifest);
     text_printf(&manifest, "  },\n  \"summary\": %s\n}\n", summary);
-    write_file(path_in(w->staging.s, SHARDS_MANIFEST), manifest.data, w->error);
-    free(manifest.data);
     if (pthread_mutex_lock(&publishing) != 0) abort();
-    shard_writer_publish(w);
+    shard_writer_publish(w, manifest.data);
     if (pthread_mutex_unlock(&publishing) != 0) abort();
+    free(manifest.data);
 }
 
 static inline void shard_writer_discard(const ShardWriter* w) {
-    if (!w->staging.s[0]) return;
+    if (!w->staging.s[0] || shards_are_moving(w->folder.s)) return;
     discard_folder(w->staging.s);
     // The folders that we made, if they are still empty.
     for (Path made = w->folder; strlen(made.s) > w->existing && rmdir(made.s) == 0;) go_up(&made);
@@ -289,12 +303,13 @@ static struct {
 } interruption;
 
 static inline void* shard_writer_await_signal(void* unused) {
+    (void)unused;
     int number;
     if (sigwait(&interruption.signals, &number) != 0 || pthread_mutex_lock(&publishing) != 0) abort();
     shard_writer_discard(&interruption.writer);
     (void)pthread_sigmask(SIG_UNBLOCK, &interruption.signals, NULL);
     (void)raise(number);
-    return unused;
+    _exit(128 + number);  // a container's first process survives that
 }
 
 // From now on such a signal still ends the program, but removes the unfinished files first, and never comes between
@@ -306,8 +321,8 @@ static inline void shard_writer_clean_up_on_signals(const ShardWriter* w) {
     sigemptyset(&interruption.signals);
     for (int i = 0; i < 3; i++) {
         struct sigaction action;  // nohup has set one to be ignored
-        if (sigaction(numbers[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
-            sigaddset(&interruption.signals, numbers[i]);
+        bool fatal = sigaction(numbers[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN;
+        if (fatal) sigaddset(&interruption.signals, numbers[i]);
     }
     pthread_t thread;
     (void)pthread_sigmask(SIG_BLOCK, &interruption.signals, NULL);

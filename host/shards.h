@@ -11,6 +11,7 @@
 
 #define SHARDS_FORMAT "esm2.c shards"
 #define SHARDS_MANIFEST "manifest.json"
+#define SHARDS_STAGING ".partial"  // the folder, inside the set's own, in which its files are written
 #define TOKENS_MAGIC "ESM2TOKS"
 #define INDEX_MAGIC "ESM2INDX"
 #define SPLIT_NAMES "train|valid|test"
@@ -87,6 +88,20 @@ static inline void shards_close(Shards* shards) {
     memset(shards, 0, sizeof *shards);
 }
 
+// A set that is whole leaves its staging folder file by file, the manifest last. True if that has begun and not ended.
+static inline bool shards_are_moving(const char* folder) {
+    struct stat status;
+    Path staging = path_in(folder, SHARDS_STAGING);
+    return !path_exists(path_in(folder, SHARDS_MANIFEST).s) && lstat(staging.s, &status) == 0 &&
+           S_ISDIR(status.st_mode) && path_exists(path_in(staging.s, SHARDS_MANIFEST).s);
+}
+
+// Where one of a set's files is, even if its writer was killed during that move.
+static inline Path shards_path(const char* folder, const char* name) {
+    Path staged = path_printf("%s/" SHARDS_STAGING "/%s", folder, name);
+    return shards_are_moving(folder) && path_exists(staged.s) ? staged : path_in(folder, name);
+}
+
 static inline bool shard_file_open(File* file, Path path, int64_t size, ShardHeader expected, Error* error) {
     ShardHeader header;
     if (!file_open(file, path, error)) return false;
@@ -122,7 +137,8 @@ static inline bool split_open(Shards* shards, int split, const char* folder, con
         return FAIL(error, "%s/" SHARDS_MANIFEST ": the counts of the %s split are damaged", folder, split_name(split));
     }
     File file;
-    bool opened = shard_file_open(&file, path_in(folder, index_file_name(split).s), index_size(s->records, s->clusters),
+    Path path = shards_path(folder, index_file_name(split).s);
+    bool opened = shard_file_open(&file, path, index_size(s->records, s->clusters),
                                   shard_header(INDEX_MAGIC, split, shards->fingerprint), error) &&
                   split_map(s, &file, json_integer(json_get(entry, "index_crc32"), -1), error);
     file_close(&file);
@@ -140,7 +156,7 @@ static inline bool shards_open_files(Shards* shards, const char* folder, const J
     shards->files = NEW(File, count);
     for (const Json* size = sizes->first; size; size = size->next) {
         int64_t i = shards->num_files++;
-        if (!shard_file_open(&shards->files[i], path_in(folder, tokens_file_name(i).s), json_integer(size, -1),
+        if (!shard_file_open(&shards->files[i], shards_path(folder, tokens_file_name(i).s), json_integer(size, -1),
                              shard_header(TOKENS_MAGIC, i, shards->fingerprint), error)) {
             return false;
         }
@@ -156,7 +172,7 @@ static inline bool shards_open_files(Shards* shards, const char* folder, const J
 // End with shards_close, whatever this returns.
 static inline bool shards_open(Shards* shards, const char* folder, Error* error) {
     memset(shards, 0, sizeof *shards);
-    Path path = path_in(folder, SHARDS_MANIFEST);
+    Path path = shards_path(folder, SHARDS_MANIFEST);
     if (!path_exists(path.s)) {
         return FAIL(error,
                     "%s: no shards here (no " SHARDS_MANIFEST "); make them with prepro_uniref --fasta FILE --out DIR",

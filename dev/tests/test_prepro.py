@@ -4,6 +4,7 @@ import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
@@ -14,6 +15,7 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 from support import (
     ROOT,
@@ -238,6 +240,15 @@ class Summary(PreproTest):
             self.assertIn(line, said)
         self.assertEqual(self.manifest()["token_file_bytes"], [24 + 6 * 13 + 38])
 
+    @slow
+    def test_the_names_of_many_files_do_not_outgrow_the_manifest(self):
+        for i in range(5000):
+            (self.dir / f"x{i}").write_text(TEXT)
+        self.run_program(ROOT / "prepro_uniref", "--fasta", "./" * 1900 + "x[0..4999]", "--out", "s")
+        self.assertEqual(sorted(self.dump()), sorted(CLEAN))
+        *listed, rest = self.manifest()["summary"]["fasta"]
+        self.assertEqual(rest, f"and {5000 - len(listed)} more")
+
     def test_a_terminal_gets_a_progress_line(self):
         ours, theirs = pty.openpty()
         command = self.command("--fasta", "-", "--out", "s")
@@ -404,21 +415,59 @@ class Refusals(PreproTest):
                 job.stdin.raw.close()
             self.assertTrue(snapshot(self.dir) == before)
 
+    def test_a_containers_first_process_ends_at_a_signal_too(self):
+        alone = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
+        need(shutil.which("unshare") and not self.run_program(*alone, "true", status=None).returncode, "namespaces")
+        command = [*alone, ROOT / "prepro_uniref", "--fasta", "-", "--out", "s"]
+        with subprocess.Popen(command, cwd=self.dir, stdin=subprocess.PIPE, bufsize=0) as job:
+            try:
+                job.stdin.write((TEXT * 2000).encode())
+                os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text()), signal.SIGTERM)
+                self.assertEqual(job.wait(20), 128 + signal.SIGTERM)
+            finally:
+                job.kill()
+        self.assertEqual(os.listdir(self.dir), [])
+
+    def test_a_set_that_was_killed_while_it_moved_in_is_read_and_then_tidied(self):
+        self.prepro(as_fasta(random_proteins(20)))
+        (self.dir / "s").rename(self.dir / "old")
+        self.prepro(TEXT)
+        (self.dir / "s/.partial").mkdir()
+        for name in ["manifest.json", "valid.index", "test.index"]:
+            (self.dir / "s" / name).rename(self.dir / "s/.partial" / name)
+        shutil.copy(self.dir / "old/valid.index", self.dir / "s")
+        self.assertEqual(sorted(self.dump()), sorted(CLEAN))
+        said = self.run_program(*self.command("--fasta", "in", "--out", "s"), status=1).stderr
+        self.assertIn("already holds shards", said)
+        self.assertEqual(sorted(os.listdir(self.dir / "s")), sorted(os.listdir(self.dir / "old")))
+        self.assertEqual(sorted(self.dump()), sorted(CLEAN))
+
     @slow
-    def test_a_kill_at_any_call_leaves_the_old_set_the_new_or_none(self):
+    def test_a_kill_or_a_failure_at_any_call_leaves_the_old_set_or_the_new(self):
         need(shutil.which("strace"), "strace")
-        old, new = sorted(CLEAN), sorted(random_proteins(20))
-        (self.dir / "new").write_text(as_fasta(new + new))
-        command, found = [ROOT / "prepro_uniref", "--fasta", "new", "--out", "s", "--overwrite"], []
-        for call in ["write", "fsync", "?unlink,?unlinkat", "?rename,?renameat,?renameat2"]:
+        sets = [sorted(CLEAN), sorted(random_proteins(20))]
+        (self.dir / "new").write_text(as_fasta(sets[1] * 2))
+        (self.dir / "bad").write_text(">a\nM?\n")
+        program, found = [ROOT / "prepro_uniref", "--out", "s", "--overwrite", "--fasta"], set()
+        calls = ["write", "fsync", "?unlink,?unlinkat", "?rename,?renameat,?renameat2"]
+        for call, fault in itertools.product(calls, ["signal=KILL", "error=ENOSPC"]):
             for nth in range(1, 100):
                 self.prepro(TEXT)
-                kill = ["strace", "-o", os.devnull, "-e", f"inject={call}:signal=KILL:when={nth}"]
-                if self.run_program(*kill, *command, status=None).returncode == 0:
+                strace = ["strace", "-o", "trace", "-e", f"inject={call}:{fault}:when={nth}"]
+                status = self.run_program(*strace, *program, "new", status=None).returncode
+                left = sets.index(sorted(self.dump()))
+                self.assertTrue(status or left == 1)
+                self.run_program(*program, "bad", status=1)
+                self.assertEqual((sorted(self.dump()), len(os.listdir(self.dir / "s"))), (sets[left], 5))
+                found.add((fault, status != 0, left))
+                if status == 0 and "INJECTED" not in (self.dir / "trace").read_text():
                     break
-                usable = (self.dir / "s/manifest.json").exists()
-                found.append([old, new].index(sorted(self.dump())) if usable else None)
-        self.assertEqual(set(found), {0, 1, None})
+        self.assertEqual(len({outcome for outcome in found if outcome[1]}), 4)
+
+    def test_another_programs_manifest_is_never_replaced(self):
+        (self.dir / "in").write_text(TEXT)
+        (self.dir / "manifest.json").write_text('{"name": "my app"}')
+        self.assert_refused(self.command("--fasta", "in", "--out", ".", "--overwrite"), "not that of shards")
 
     def test_endless_input_is_refused_in_bounded_memory(self):
         (self.dir / "in").write_text(TEXT)
