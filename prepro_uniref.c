@@ -1,4 +1,7 @@
 // Turns proteins into the token shards that train_esm2 reads, and shards back into FASTA. docs/data.md is the manual.
+//
+// From a file's bytes to the shards, in host/: input.h unpacks, fasta.h and table.h parse, intake.h tokenizes, corpus.h
+// chooses and splits, members.h fills the clusters, and shard_writer.h writes what shards.h reads.
 #include "esm2.cuh"
 #include "host/file_ranges.h"
 #include "host/members.h"
@@ -70,7 +73,8 @@ static void check_options(const Options* o, const Flags* flags) {
 }
 
 static Options parse_options(int argc, char** argv) {
-    Options o = {{{NULL, 0, 0}}, {""}, {"data/shards"}, {""}, {0, 0, 42, 1, RECORD_MAX_TOKENS, UINT32_MAX}, -1, false};
+    Options o = {.out = {"data/shards"}, .split = -1};
+    o.rules = (Rules){.seed = 42, .min_length = 1, .max_length = RECORD_MAX_TOKENS, .max_members = UINT32_MAX};
     Flags flags = {OPTIONS, &o, {false}};
     flags_parse(&flags, argc, argv);
     if (!flag_given(&flags, &o.rules.valid_fraction) && o.files[FILES_VALID].count == 0) o.rules.valid_fraction = 0.005;
@@ -88,15 +92,14 @@ static Options parse_options(int argc, char** argv) {
 // Proteins to shards
 
 static void read_representatives(Corpus* c, Intake* intake, const Options* o) {
-    for (int role = FILES_EXCLUDE; role <= FILES_CSV; role++) {
+    const FileList* excluded = &o->files[FILES_EXCLUDE];
+    for (int i = 0; i < excluded->count; i++) exclusions_read(&c->exclusions, intake, excluded->paths[i]);
+    for (int role = FILES_TEST; role <= FILES_CSV; role++) {
         c->reading = role == FILES_TEST ? SPLIT_TEST : role == FILES_VALID ? SPLIT_VALID : SPLIT_TRAIN;
         int64_t before = c->representatives;
         const FileList* list = &o->files[role];
-        for (int i = 0; i < list->count; i++) {
-            if (role == FILES_EXCLUDE) exclusions_read(&c->exclusions, intake, list->paths[i]);
-            if (role != FILES_EXCLUDE) intake_file(intake, list->paths[i], role == FILES_CSV, corpus_take, c);
-        }
-        if (role != FILES_EXCLUDE && list->count > 0 && c->representatives == before) {
+        for (int i = 0; i < list->count; i++) intake_file(intake, list->paths[i], role == FILES_CSV, corpus_take, c);
+        if (list->count > 0 && c->representatives == before) {
             error_set(intake->error, "%s: no record has a sequence; give proteins, as FASTA or a table",
                       list->paths[0]);
         }
@@ -198,6 +201,7 @@ static void start(Corpus* c, Intake* intake, ClusterMap* map, const Options* o) 
     for (const FileList* list = o->files; list < o->files + ROLES; list++) {
         for (int i = 0; i < list->count; i++) meter_expect(&intake->meter, list->paths[i]);
     }
+    for (int i = 0; i < o->files[FILES_MEMBERS].count; i++) intake_preview(intake, o->files[FILES_MEMBERS].paths[i]);
     map->input = NULL;
     if (c->tally.clustered) cluster_map_open(map, o->files[FILES_MAP].paths[0], intake->error);
     shard_writer_open(&c->writer, o->out, intake->error);

@@ -116,6 +116,9 @@ static inline bool map_pair_is_header(const ClusterMap* m, Error* error) {
     if (map_is_name(m->cluster, MEMBER_COLUMNS)) {
         (void)FAIL_AT(error, m->input, m->line, "'%s' is the first column; put the clusters' ids there", m->cluster);
     }
+    if (strcmp(m->member, "UniProtKB-ID") == 0) {
+        (void)FAIL_AT(error, m->input, m->line, "%s", "this looks like idmapping.dat; give idmapping_selected.tab");
+    }
     return map_is_name(m->cluster, CLUSTER_COLUMNS) || map_is_name(m->member, MEMBER_COLUMNS);
 }
 
@@ -124,8 +127,7 @@ static inline bool cluster_map_open(ClusterMap* m, const char* path, Error* erro
     memset(m, 0, sizeof *m);
     Input* in = m->input = input_open_text(path, "a cluster map", error);
     if (!in) return false;
-    if (*in->at == '>')
-        return FAIL(error, "%s:1: this looks like FASTA; give a map of cluster and member ids", in->name);
+    if (*in->at == '>') return FAIL(error, "%s:1: this looks like FASTA; give a map of ids", in->name);
     int tabs = 0;
     bool comment = false;
     for (const uint8_t* c = in->at; c < in->end && !(tabs > 0 && (*c == '\n' || *c == '\r')); c++) {

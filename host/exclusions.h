@@ -39,8 +39,9 @@ static inline void exclusions_read_ids(Exclusions* x, Input* in, Error* error) {
     for (int c; !error->set && (c = input_line_start(in, error)) != INPUT_END; input_skip_line(in, c, error)) {
         int length = 0;
         while (is_blank(c) || c == '"') c = input_byte(in, error);
-        for (; c > ' ' && c != ',' && c != '"' && length <= FASTA_MAX_ID; c = input_byte(in, error))
+        for (; c > ' ' && c != ',' && c != '"' && length <= FASTA_MAX_ID; c = input_byte(in, error)) {
             id[length++] = (char)c;
+        }
         if (length > FASTA_MAX_ID || c == 0) {
             (void)FAIL_AT(error, in, in->line, "%s", "this is no id; give --exclude one id to a line, or FASTA");
             return;
@@ -51,29 +52,13 @@ static inline void exclusions_read_ids(Exclusions* x, Input* in, Error* error) {
     }
 }
 
-// Whether the first line is the header of a table with sequences.
-static inline bool exclusions_are_a_table(const Input* in, const char* column) {
-    TableRow row = {{NULL, 0, 0}, NULL, 0, 0, 1};
-    const uint8_t* end = in->at;
-    while (end < in->end && *end != '\n' && *end != '\r') end++;
-    text_append(&row.text, in->at, (size_t)(end - in->at));
-    for (size_t at = 0; at <= row.text.length; at = row.fields[row.count - 1].end + 1) {
-        TableField field = {at, at + strcspn(row.text.data + at, "\"" TABLE_DELIMITERS), 0};
-        RESERVE(TableField, row.fields, row.capacity, row.count + 1);
-        row.fields[row.count++] = field;
-    }
-    bool found = table_find(&row, column ? column : SEQUENCE_COLUMNS) >= 0;
-    free(row.text.data), free(row.fields);
-    return found;
-}
-
 // A search that found nothing leaves an empty file, which excludes nothing.
 static inline void exclusions_read(Exclusions* x, Intake* intake, const char* path) {
     Error* error = intake->error;
     Input* in = error->set ? NULL : input_open(path, error);
     if (!in) return;
     bool readable = input_next(in, error) && input_is_text(in, error);
-    if (readable && (looks_like_fasta(in) || exclusions_are_a_table(in, intake->column))) {
+    if (readable && (looks_like_fasta(in) || table_header_in_view(in, sequence_columns(intake->column)))) {
         Fasta f;
         fasta_start(&f, in, intake->column, error);
         f.numbered = false;  // row 7 of this table is not row 7 of another

@@ -11,6 +11,9 @@ enum { FASTA_MAX_RESIDUES = 1000000, FASTA_MAX_ID = 4000 };
 #define SEQUENCE_COLUMNS "sequence|sequences|protein_sequence|amino_acid_sequence|aa_sequence|aa_seq|seq|text"
 #define ID_COLUMNS "record_name|id|ur90_id|ur50_id|accession|entry|protein_id|sequence_id|seq_id|name|record_id"
 
+// `column` is the user's name for the one with the sequences, or NULL.
+static inline const char* sequence_columns(const char* column) { return column ? column : SEQUENCE_COLUMNS; }
+
 // What the reader changed on the way.
 typedef struct {
     int64_t gaps;     // '-' and '.' removed
@@ -46,13 +49,14 @@ static inline const uint8_t* fasta_take_letters(Fasta* f, const uint8_t* at, con
     for (int run = 16; run == 16 && end - at >= 16 && length + 16 <= FASTA_MAX_RESIDUES; at += run, length += run) {
         Letters upper;
         memcpy(&upper, at, 16);
-        upper &= 0xdf;
+        upper &= 0xdf;  // the bit that makes a letter lower case
         memcpy(f->residues + length, &upper, 16);
         Letters other = (Letters)((upper < 'A') | (upper > 'Z') | (upper == 'J'));
         uint64_t halves[2];
         memcpy(halves, &other, 16);
-        if (halves[0] | halves[1])
+        if (halves[0] | halves[1]) {
             run = halves[0] ? __builtin_ctzll(halves[0]) / 8 : 8 + __builtin_ctzll(halves[1]) / 8;
+        }
     }
     f->length = length;
     return at;
@@ -87,6 +91,16 @@ static inline bool fasta_take_byte(Fasta* f, int c, int64_t line, Error* error) 
         return fasta_junk(f, c, line, error);
     }
     return true;
+}
+
+// DNA and RNA read cleanly, since each base is also an amino acid's letter. In proteins those make about a quarter.
+#define BASES "ACGTUN"
+
+static inline bool mostly_bases(int64_t bases, int64_t residues) { return bases > residues * 9 / 10; }
+
+static inline void warn_of_bases(const Fasta* f, int64_t bases, int64_t residues) {
+    note("warning: %s is %" PRId64 "%% A, C, G, T, U and N; if it is DNA or RNA, translate it first", f->input->name,
+         100 * bases / residues);
 }
 
 static inline bool fasta_long_id(const Fasta* f, Error* error) {
@@ -187,9 +201,8 @@ static inline bool fasta_begin(Fasta* f, Input* input) {
     return input != NULL;
 }
 
-// `column` is the name of the one with the sequences, or NULL for the usual names.
 static inline bool fasta_begin_table(Fasta* f, const char* column, Error* error) {
-    if (!table_start(&f->table, f->input, column ? column : SEQUENCE_COLUMNS, error)) return false;
+    if (!table_start(&f->table, f->input, sequence_columns(column), error)) return false;
     f->id_column = table_find(&f->table.header, ID_COLUMNS);
     f->numbered = f->id_column < 0;
     return true;
@@ -208,10 +221,24 @@ static inline bool looks_like_fasta(const Input* in) {
     return only_comments && in->end - in->at > INPUT_CHUNK / 4;
 }
 
+// A table whose first column has pasted headers looks like FASTA too. But it starts with its columns' names, and each
+// of its first three lines has a delimiter, where FASTA has a line of sequence among them.
+static inline bool looks_like_table(const Input* in, const char* column) {
+    if (*in->at == '>' || is_comment_mark(*in->at)) return false;
+    const uint8_t* c = in->at;
+    for (int line = 0; line < 3 && c < in->end; line++) {
+        bool delimited = false;
+        for (; c < in->end && *c != '\n' && *c != '\r'; c++) delimited |= *c && strchr(TABLE_DELIMITERS, *c);
+        while (c < in->end && (*c == '\n' || *c == '\r')) c++;
+        if (!delimited) return false;
+    }
+    return table_header_in_view(in, sequence_columns(column));
+}
+
 // Starts on a file from input_open_text, which the reader then owns: FASTA, past any title, or else a table.
 static inline bool fasta_start(Fasta* f, Input* in, const char* column, Error* error) {
     if (!fasta_begin(f, in)) return false;
-    if (!looks_like_fasta(in)) {
+    if (!looks_like_fasta(in) || looks_like_table(in, column)) {
         Error as_table = NO_ERROR;
         if (fasta_begin_table(f, column, &as_table)) return true;
         bool lacks_column = f->table.column < 0;

@@ -7,12 +7,16 @@
 
 enum { MAX_INPUT_FILES = 100000 };
 
-// The length of the first of these marks, "a|b|c", that the text starts with, or 0.
-static inline size_t mark_at(const char* text, const char* marks) {
-    for (int i = 0; nth_word(marks, i).s[0]; i++) {
-        if (starts_with(text, nth_word(marks, i).s)) return strlen(nth_word(marks, i).s);
-    }
-    return 0;
+// The length of the bracket that ends just before `digits` in a name, or 0.
+static inline size_t opening_before(const char* name, const char* digits) {
+    if (digits - name >= 4 && starts_with(digits - 4, "_OP_")) return 4;
+    return digits > name && strchr("[({<", digits[-1]);
+}
+
+// The length of the bracket that the text starts with, or 0.
+static inline size_t closing_at(const char* text) {
+    if (starts_with(text, "_CL_")) return 4;
+    return *text && strchr("])}>", *text);
 }
 
 typedef struct {
@@ -26,9 +30,7 @@ static inline Range find_range(const char* name) {
     for (const char* dots = strstr(name, ".."); dots && !range.start; dots = strstr(dots + 1, "..")) {
         const char *first = dots, *last = dots + 2, *after = last + strspn(last, "0123456789");
         while (first > name && strchr("0123456789", first[-1])) first--;
-        size_t open =
-            first - name >= 4 && starts_with(first - 4, "_OP_") ? 4 : first > name && strchr("[({<", first[-1]);
-        size_t close = mark_at(after, "_CL_|]|)|}|>");
+        size_t open = opening_before(name, first), close = closing_at(after);
         if (!open || !close || first == dots || last == after || dots - first > 9 || after - last > 9) continue;
         Range found = {first - open, after + close, strtoll(first, NULL, 10), strtoll(last, NULL, 10),
                        *first == '0' ? (int)(dots - first) : 0};

@@ -40,6 +40,12 @@ static inline void input_close(Input* in) {
     free(in);
 }
 
+// Not standard input, and not a pipe.
+static inline bool can_read_twice(const char* path) {
+    struct stat status;
+    return strcmp(path, "-") != 0 && !starts_with(path, "/dev/") && stat(path, &status) == 0 && S_ISREG(status.st_mode);
+}
+
 // "-" is standard input. NULL on failure.
 static inline Input* input_open(const char* path, Error* error) {
     FILE* stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rb");
@@ -206,6 +212,11 @@ static inline bool input_line_too_long(const Input* in, Error* error) {
     return FAIL_AT(error, in, in->line, "this line is over %d MiB; is it the right file?", INPUT_MAX_SKIPPED_MIB);
 }
 
+// A crash or a broken transfer leaves runs of zeros where records were.
+static inline bool input_has_zeros(const Input* in, Error* error) {
+    return FAIL_AT(error, in, in->line, "%s", "byte 0x00 is not text; save the file as UTF-8, or copy it again");
+}
+
 // Reads on from the byte c, to the end of its line.
 static inline void input_skip_line(Input* in, int c, Error* error) {
     for (int64_t skipped = 0; !ends_line(c); c = input_byte(in, error)) {
@@ -213,11 +224,11 @@ static inline void input_skip_line(Input* in, int c, Error* error) {
         if (!stop) stop = in->end;
         const uint8_t* sooner = (const uint8_t*)memchr(in->at, '\r', (size_t)(stop - in->at));
         if (sooner) stop = sooner;
+        if (c == 0 || memchr(in->at, 0, (size_t)(stop - in->at))) input_has_zeros(in, error);
         skipped += 1 + (stop - in->at);
+        if (skipped > (int64_t)INPUT_MAX_SKIPPED_MIB << 20) input_line_too_long(in, error);
         in->at = stop;
-        if (skipped <= (int64_t)INPUT_MAX_SKIPPED_MIB << 20) continue;
-        input_line_too_long(in, error);
-        return;
+        if (error->set) return;
     }
 }
 

@@ -74,7 +74,7 @@ static inline uint64_t tokenize_word(Token* letters, uint32_t count, const uint1
 // Also fills in the keys. Each step of a key waits for the one before, and the next letters are looked up in that time.
 static inline void batch_tokenize(ProteinBatch* b) {
     uint16_t code_of[256] = {0};
-    for (int c = 'A'; c <= 'Z'; c++) code_of[c] = (uint16_t)(esm2_token((char)c) + (strchr("ACGTUN", c) ? 256 : 0));
+    for (int c = 'A'; c <= 'Z'; c++) code_of[c] = (uint16_t)(esm2_token((char)c) + (strchr(BASES, c) ? 256 : 0));
     BatchHeader header;
     for (size_t at = 0; at < b->bytes.length; at += header.size) {
         memcpy(&header, b->bytes.data + at, sizeof header);
@@ -144,27 +144,35 @@ static inline void intake_records(Intake* in, Fasta* f, TakeProteins* take, void
         handover_start(&h, &batches[turn], !more);
         meter_update(&in->meter, "records", in->records + f->records, f->input->bytes_read);
     }
-    // Each base is also an amino acid's letter, and in proteins they make about a quarter.
     int64_t residues = batches[0].residues + batches[1].residues, bases = batches[0].bases + batches[1].bases;
-    if (!in->error->set && bases > residues * 9 / 10) {
-        meter_clear(&in->meter);
-        note("warning: %s is %" PRId64 "%% A, C, G, T, U and N; if it is DNA or RNA, translate it first",
-             f->input->name, 100 * bases / residues);
-    }
+    if (!in->error->set && mostly_bases(bases, residues)) meter_clear(&in->meter), warn_of_bases(f, bases, residues);
     if (f->input) in->meter.finished += f->input->bytes_read;
     free(batches[0].bytes.data), free(batches[1].bytes.data);
     fasta_close(f);
 }
 
-// The same for a file that counts as input: FASTA or a table as its content shows, unless `table` says which.
+// FASTA or a table as its content shows, unless `table` says which. End with fasta_close.
+static inline void intake_open(Intake* in, Fasta* f, const char* path, bool table) {
+    if (table) {
+        fasta_open_table(f, path, in->column, in->error);
+    } else {
+        fasta_start(f, input_open_text(path, "protein FASTA", in->error), in->column, in->error);
+    }
+}
+
+// Looks at the start of a file whose turn may be an hour away.
+static inline void intake_preview(Intake* in, const char* path) {
+    if (in->error->set || !can_read_twice(path)) return;
+    Fasta f;
+    intake_open(in, &f, path, false);
+    fasta_close(&f);
+}
+
+// Gives `take` all records of a file that counts as input.
 static inline void intake_file(Intake* in, const char* path, bool table, TakeProteins* take, void* context) {
     if (in->error->set) return;
     Fasta f;
-    if (table) {
-        fasta_open_table(&f, path, in->column, in->error);
-    } else {
-        fasta_start(&f, input_open_text(path, "protein FASTA", in->error), in->column, in->error);
-    }
+    intake_open(in, &f, path, table);
     intake_records(in, &f, take, context);
     in->records += f.records;
     in->repairs.gaps += f.repairs.gaps;

@@ -21,12 +21,20 @@ static inline uint64_t key_of(const char* text, size_t length) {
     return key;
 }
 
-// MMseqs2 cuts "sp|P12345|NAME" down to the accession, so the two count as one id. The key of no id is 0.
+// MMseqs2's maps and hits have "P12345" for "sp|P12345|NAME", so the two count as one id. These are its rules: after
+// a prefix and so many bars, the id goes up to the next bar. The key of no id is 0.
 static inline uint64_t key_of_id(const char* id) {
-    static const char* const databases[] = {"sp|", "tr|", "gb|", "ref|", "lcl|"};
-    const char* bar = strchr(id, '|');
-    for (size_t i = 0; bar && i < sizeof databases / sizeof *databases; i++) {
-        if (starts_with(id, databases[i])) return key_of(bar + 1, strcspn(bar + 1, "|"));
+    static const struct {
+        const char* prefix;
+        int bars;
+    } rules[] = {{"sp|", 0},   {"tr|", 0},   {"gb|", 0}, {"ref|", 0}, {"pdb|", 0}, {"lcl|", 0}, {"cl|", 0},
+                 {"pir||", 0}, {"prf||", 0}, {"uc", 0},  {"bbs|", 0}, {"gnl|", 1}, {"pat|", 1}, {"gi|", 2}};
+    if (*id == 'c' && starts_with(id, "consensus_")) id += strlen("consensus_");
+    for (size_t i = 0; *id >= 'a' && i < sizeof rules / sizeof *rules; i++) {
+        if (*id != *rules[i].prefix || !starts_with(id, rules[i].prefix)) continue;
+        const char* part = id + strlen(rules[i].prefix);
+        for (int bar = 0; bar < rules[i].bars; bar++) part = strchr(part, '|') ? strchr(part, '|') + 1 : "";
+        if (*part && *part != '|') return key_of(part, strcspn(part, "|"));
     }
     return key_of(id, strlen(id));
 }

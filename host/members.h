@@ -7,14 +7,23 @@
 #include "cluster_map.h"
 #include "corpus.h"
 
+// The map's claim that a cluster has a member which it gave to another before.
+typedef struct {
+    uint32_t link, cluster;
+} Claim;
+
+// A member's number in `ids` is its link to its cluster.
 typedef struct {
     Corpus* corpus;
     KeySet ids;            // of the map's members
     uint32_t* cluster_of;  // (ids.count)
     int64_t capacity;
+    Claim* claims;
+    int64_t num_claims, claims_capacity;
     uint8_t* found;   // a bit for each of `ids`: whether a record has this id
     FILE* names;      // those ids as text, in order: too many for memory, and wanted only as examples
     KeySet held_out;  // the sequences of validation and test
+    int64_t given;    // how many of those are from the user's own sets, which come first
 } Members;
 
 // What becomes of the members under this representative. Its own length is no reason to drop them.
@@ -31,7 +40,7 @@ static inline bool cluster_wins(const Corpus* c, uint32_t cluster, uint32_t riva
     return cluster_fate(a) != cluster_fate(b) ? cluster_fate(a) > cluster_fate(b) : a->hash < b->hash;
 }
 
-// Keeps a cluster out of all splits, because it overlaps a held-out one.
+// Keeps a cluster out of all splits, because it overlaps a held-out one. The user's own sets stay whole.
 static inline void cluster_withdraw(IndexEntry* representative) {
     if (!representative->given && representative->dropped != DROP_EXCLUDED) representative->dropped = DROP_HELD_OUT;
 }
@@ -52,8 +61,8 @@ static inline Lookup members_index_clusters(Corpus* c, KeySet* shared) {
     }
     for (int64_t i = 0; i < c->representatives && shared->count > 0; i++) {
         if (keys_find(shared, c->ids[i]) < 0) continue;
-        IndexEntry *own = &entries[entries[i].cluster],
-                   *winner = &entries[entries[lookup_find(&by_id, c->ids[i])].cluster];
+        IndexEntry* own = &entries[entries[i].cluster];
+        const IndexEntry* winner = &entries[entries[lookup_find(&by_id, c->ids[i])].cluster];
         if (cluster_fate(winner) == DROP_HELD_OUT && own->split != winner->split) cluster_withdraw(own);
     }
     return by_id;
@@ -65,13 +74,15 @@ static inline void members_link(Members* m, const Lookup* by_id, uint32_t cluste
     if (link < known && m->cluster_of[link] == cluster) return;
     if (link < known) {
         unmatched_add(&c->tally.unmatched[ODD_TWICE], member);
-        if (cluster_wins(c, cluster, m->cluster_of[link])) m->cluster_of[link] = cluster;
+        Claim claim = {(uint32_t)link, cluster};
+        RESERVE(Claim, m->claims, m->claims_capacity, m->num_claims + 1);
+        m->claims[m->num_claims++] = claim;
     } else {
         RESERVE(uint32_t, m->cluster_of, m->capacity, link + 1);
         m->cluster_of[link] = cluster;
         (void)fwrite(member, 1, strlen(member) + 1, m->names);  // at worst an example is lost
     }
-    int64_t twin = lookup_find(by_id, id);
+    int64_t twin = lookup_find(by_id, id);  // a representative with the member's id
     if (twin < 0 || c->writer.entries[twin].cluster == cluster) return;
     if (c->writer.entries[c->writer.entries[twin].cluster].given) {
         cluster_withdraw(&c->writer.entries[cluster]);
@@ -80,6 +91,7 @@ static inline void members_link(Members* m, const Lookup* by_id, uint32_t cluste
     }
 }
 
+// A group of the map's pairs, to be looked up together.
 typedef struct {
     int count;
     uint64_t clusters[GROUP], members[GROUP];          // keys
@@ -107,10 +119,10 @@ static inline void members_link_pairs(Members* m, const Lookup* by_id, const Key
         if (named[i] >= 0) ask_for(&c->writer.entries[named[i]].cluster);
     }
     for (int i = 0; i < p->count; i++) {
-        if (keys_find(shared, p->clusters[i]) >= 0)
-            unmatched_add(&c->tally.unmatched[ODD_SHARED], p->cluster_names[i].s);
+        const char* name = p->cluster_names[i].s;
+        if (keys_find(shared, p->clusters[i]) >= 0) unmatched_add(&c->tally.unmatched[ODD_SHARED], name);
         if (named[i] < 0) {
-            unmatched_add(&c->tally.unmatched[ODD_MAP_CLUSTER], p->cluster_names[i].s);
+            unmatched_add(&c->tally.unmatched[ODD_MAP_CLUSTER], name);
         } else {
             members_link(m, by_id, c->writer.entries[named[i]].cluster, p->members[i], p->member_names[i].s);
         }
@@ -127,13 +139,18 @@ static inline void members_read_map(Members* m, ClusterMap* map, Meter* meter, E
         members_link_pairs(m, &by_id, &shared, &pairs);
         meter_update(meter, "pairs of the map", map->pairs, map->input->bytes_read);
     }
+    // Only now: the map's last line may still have withdrawn a cluster, which then wins.
+    for (int64_t i = 0; i < m->num_claims; i++) {
+        uint32_t* holder = &m->cluster_of[m->claims[i].link];
+        if (cluster_wins(c, m->claims[i].cluster, *holder)) *holder = m->claims[i].cluster;
+    }
     if (m->ids.count == 0) {
         error_set(error,
                   "%s: none of its clusters, such as '%s', is a representative's id; put those first in each line",
                   map->input->name, c->tally.unmatched[ODD_MAP_CLUSTER].examples[0].s);
     }
     keys_free(&shared);
-    free(by_id.slots);
+    free(by_id.slots), free(m->claims);
 }
 
 // After corpus_settle. End with members_close, whatever happens.
@@ -152,7 +169,7 @@ static inline void members_open(Members* m, Corpus* c, ClusterMap* map, Meter* m
     m->found = NEW(uint8_t, m->ids.count / 8 + 1);
     for (int64_t i = 0; i < c->representatives; i++) {
         const IndexEntry* e = &c->writer.entries[i];
-        if (e->split != SPLIT_TRAIN && e->cluster == i) keys_add(&m->held_out, e->hash);
+        if (e->split != SPLIT_TRAIN && e->cluster == i) keys_add(&m->held_out, e->hash), m->given += e->given;
     }
 }
 
@@ -171,8 +188,9 @@ static inline void members_add(Members* m, const Protein* p, int64_t link) {
         return;
     }
     uint32_t cluster = m->cluster_of[link];
-    fate = excluded ? DROP_EXCLUDED : cluster_fate(&c->writer.entries[cluster]);
-    if (fate == KEPT && keys_find(&m->held_out, p->key) >= 0) fate = DROP_HELD_OUT;
+    int64_t held_out = keys_find(&m->held_out, p->key);
+    if (held_out >= 0 && held_out < m->given) cluster_withdraw(&c->writer.entries[cluster]);
+    fate = excluded ? DROP_EXCLUDED : held_out >= 0 ? DROP_HELD_OUT : cluster_fate(&c->writer.entries[cluster]);
     IndexEntry* e = corpus_enter(c, p, fate);
     if (e) e->cluster = cluster;
 }
@@ -193,17 +211,19 @@ static inline void members_take(void* members, const Protein* proteins, int coun
     for (int i = 0; i < count; i++) members_add(m, &proteins[i], links[i]);
 }
 
+static inline bool members_found(const Members* m, int64_t link) { return m->found[link / 8] >> link % 8 & 1; }
+
 // Counts the map's members that never came, and frees the map.
 static inline void members_close(Members* m) {
     Unmatched* missing = &m->corpus->tally.unmatched[ODD_MAP_MEMBER];
     char* name = NULL;
     size_t room = 0;
-    for (int64_t i = 0; i < m->ids.count; i++) missing->count += !(m->found[i / 8] >> i % 8 & 1);
+    for (int64_t i = 0; i < m->ids.count; i++) missing->count += !members_found(m, i);
     bool readable = m->names && fseeko(m->names, 0, SEEK_SET) == 0;
-    for (int64_t i = 0; readable && i < m->ids.count && missing->shown < EXAMPLES && missing->shown < missing->count;
-         i++) {
+    int64_t wanted = missing->count < EXAMPLES ? missing->count : (int64_t)EXAMPLES;
+    for (int64_t i = 0; readable && i < m->ids.count && missing->shown < wanted; i++) {
         readable = getdelim(&name, &room, '\0', m->names) > 0;
-        if (readable && !(m->found[i / 8] >> i % 8 & 1)) unmatched_example(missing, name);
+        if (readable && !members_found(m, i)) unmatched_example(missing, name);
     }
     if (m->names) (void)fclose(m->names);
     keys_free(&m->ids), keys_free(&m->held_out);
@@ -212,6 +232,15 @@ static inline void members_close(Members* m) {
 
 // ---------------------------------------------------------------------------------------------------------------------
 // The clusters
+
+// A cluster may be withdrawn by its last member, after the others were let in. Only the user's own sets do that, and
+// if there are any, the first entry is theirs.
+static inline void members_follow_their_clusters(Corpus* c) {
+    IndexEntry* entries = c->writer.entries;
+    for (int64_t i = c->representatives; i < c->writer.num_entries && entries[0].given; i++) {
+        if (!entries[i].dropped) entries[i].dropped = cluster_fate(&entries[entries[i].cluster]);
+    }
+}
 
 // Leaves one of each sequence among the members, and none if one of them is kept out of training. That also holds
 // against a representative, which could otherwise train in its members' place.
@@ -229,7 +258,11 @@ static inline void members_drop_duplicates(Corpus* c) {
         IndexEntry* e = &entries[i];
         int64_t winner = e->dropped || e->split != SPLIT_TRAIN ? -1 : lookup_find(&seen, e->hash);
         if (winner < 0 || winner == i) continue;
-        e->dropped = entries[winner].dropped || i < c->representatives ? (Fate)entries[winner].dropped : DROP_DUPLICATE;
+        if (entries[winner].dropped) {
+            e->dropped = entries[winner].dropped;
+        } else if (i >= c->representatives) {
+            e->dropped = DROP_DUPLICATE;
+        }
     }
     free(seen.slots);
 }
@@ -265,6 +298,7 @@ static inline void members_sample_down(Corpus* c, const uint32_t* sizes) {
 
 // After members_close. Returns how many members there are to train on.
 static inline int64_t members_settle(Corpus* c) {
+    members_follow_their_clusters(c);
     corpus_exclude(c);
     members_drop_duplicates(c);
     IndexEntry* entries = c->writer.entries;

@@ -49,7 +49,7 @@ static inline bool proteins_open(Proteins* p, Source source, Error* error) {
     memset(p, 0, sizeof *p);
     p->source = source;
     for (int i = 0; i < 26; i++) p->token_of[i] = esm2_token((char)('A' + i));
-    for (const char* base = "ACGTUN"; *base; base++) p->is_base[*base - 'A'] = true;
+    for (const char* base = BASES; *base; base++) p->is_base[*base - 'A'] = true;
     if (source.split < 0) return source_open_file(&p->file, source, error);
     return shards_open(&p->shards, source.path, error) &&
            (p->shards.splits[source.split].records > 0 ||
@@ -115,16 +115,7 @@ static inline void proteins_report(const Proteins* p) {
              with_commas(repairs.gaps).s);
     }
     if (repairs.unknown) note("'J' and inner '*' read as 'X': %s", with_commas(repairs.unknown).s);
-    if (p->bases > p->seen.residues * 9 / 10) {
-        note("warning: %s is %" PRId64 "%% A, C, G, T, U and N; if it is DNA or RNA, translate it first",
-             p->file.input->name, 100 * p->bases / p->seen.residues);
-    }
-}
-
-// Not standard input, and not a pipe.
-static inline bool can_read_twice(const char* path) {
-    struct stat status;
-    return strcmp(path, "-") != 0 && !starts_with(path, "/dev/") && stat(path, &status) == 0 && S_ISREG(status.st_mode);
+    if (mostly_bases(p->bases, p->seen.residues)) warn_of_bases(&p->file, p->bases, p->seen.residues);
 }
 
 // Looks through proteins that have just been opened. That costs little beside the model, finds a bad last line before

@@ -54,9 +54,7 @@ static inline bool table_is_delimiter(const Table* t, int c) {
 // Adds the byte c to the row, and the letters that follow it, which cannot end a field.
 static inline bool table_take(Table* t, int c, Error* error) {
     Input* in = t->input;
-    if (c == 0) {
-        return FAIL_AT(error, in, in->line, "%s", "byte 0x00 is not text; save the file as UTF-8");
-    }
+    if (c == 0) return input_has_zeros(in, error);
     const uint8_t *letters = in->at, byte = (uint8_t)c;
     while (c != '\n' && in->at < in->end && *in->at >= 'A' && *in->at <= 'z') in->at++;
     text_append(&t->row.text, &byte, 1);
@@ -168,6 +166,22 @@ static inline int table_find(const TableRow* row, const char* names) {
         }
     }
     return -1;
+}
+
+// Whether the first line has a column with one of these names. It only looks, so any reader can still take the file.
+static inline bool table_header_in_view(const Input* in, const char* names) {
+    TableRow row = {{NULL, 0, 0}, NULL, 0, 0, 1};
+    const uint8_t* end = in->at;
+    while (end < in->end && *end != '\n' && *end != '\r') end++;
+    text_append(&row.text, in->at, (size_t)(end - in->at));
+    for (size_t at = 0; at <= row.text.length; at = row.fields[row.count - 1].end + 1) {
+        TableField field = {at, at + strcspn(row.text.data + at, "\"" TABLE_DELIMITERS), 0};
+        RESERVE(TableField, row.fields, row.capacity, row.count + 1);
+        row.fields[row.count++] = field;
+    }
+    bool found = table_find(&row, names) >= 0;
+    free(row.text.data), free(row.fields);
+    return found;
 }
 
 // The delimiter on either side of a field, or else a comma.

@@ -86,11 +86,9 @@ static inline void unmatched_add(Unmatched* u, const char* id) {
 
 // The least length that this share of the kept proteins do not exceed.
 static inline int64_t tally_length_at(const Tally* t, double share) {
-    int64_t length = 0;
-    for (int64_t seen = 0;
-         length < RECORD_MAX_TOKENS && (seen == 0 || (double)seen < share * (double)t->fates[KEPT]);) {
-        seen += t->of_length[++length];
-    }
+    int64_t length = 0, seen = 0;
+    double wanted = share * (double)t->fates[KEPT];
+    while (length < RECORD_MAX_TOKENS && (seen == 0 || (double)seen < wanted)) seen += t->of_length[++length];
     return length;
 }
 
@@ -110,7 +108,7 @@ static inline void unmatched_json(Text* text, const Tally* t) {
     text_printf(text, "%s}", listed ? "\n    " : "");
 }
 
-// Appends members to an object that already has one.
+// Appends to a JSON object that already has a key.
 static inline void tally_json(Text* text, const Tally* t) {
     text_printf(text, ",\n    \"read\": %" PRId64 ", \"kept\": %" PRId64 ", \"dropped\": {\"empty\": %" PRId64, t->read,
                 t->fates[KEPT], t->fates[DROP_EMPTY]);
@@ -142,8 +140,7 @@ static inline void tally_print(const Tally* t) {
            with_commas(tally_length_at(t, 0.5)).s, with_commas(tally_length_at(t, 0.99)).s);
     if (t->repairs.gaps) printf("removed  %s alignment gaps ('-' and '.')\n", with_commas(t->repairs.gaps).s);
     if (t->repairs.unknown) printf("changed  %s of 'J' and inner '*' to 'X'\n", with_commas(t->repairs.unknown).s);
-    if (t->incomplete_lines)
-        printf("skipped  %s of the map's lines that lack an id\n", with_commas(t->incomplete_lines).s);
+    if (t->incomplete_lines) printf("skipped  %s map lines that lack an id\n", with_commas(t->incomplete_lines).s);
     for (const Unmatched* u = t->unmatched; u < t->unmatched + ODDS; u++) {
         if (u->count == 0) continue;
         printf("ids      %s %s", with_commas(u->count).s, ODD_NAMES[u - t->unmatched][1]);

@@ -46,7 +46,7 @@ static void compare_with_the_rules(const Text* told, const char* text, size_t co
         if (c < stop && *c == '>') {
             end_record(&expected);
             text_printf(&expected, "%d >", line);
-            for (c = past_blanks(c + 1, stop); c<stop&& * c> ' '; c++) text_append(&expected, c, 1);
+            for (c = past_blanks(c + 1, stop); c != stop && *c > ' '; c++) text_append(&expected, c, 1);
             text_printf(&expected, " ");
         } else if (c < stop && expected.length > 0 && !is_comment_mark(*c)) {
             for (; c < stop; c++) {

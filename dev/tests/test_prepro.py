@@ -20,6 +20,7 @@ from pathlib import Path
 from support import (
     ROOT,
     ProgramTest,
+    TrainingTest,
     as_fasta,
     cut,
     edit_json,
@@ -87,6 +88,8 @@ class Reading(PreproTest):
             "comments": "A title\n;x\n" + TEXT.replace("\n", "\n;MK\n#MK\n!MK\n"),
             "space before the id": TEXT.replace(">", "> "),
             "final stop": as_fasta((n, s + "*") for n, s in CLEAN),
+            "a title like a table's header": "Table 1, sequences\n" + TEXT.replace("\n", " kinase, part\n", 1),
+            "a table with pasted headers": "name\tsequence\n>" + "".join(f"{n}\t{s}\n" for n, s in CLEAN),
             "gaps": as_fasta((n, f"--{s[:2]}.-{s[2:]}.") for n, s in CLEAN),
             "gzip": gzip.compress(TEXT.encode()),
             "gzip members": gzip.compress(TEXT[:50].encode()) + gzip.compress(TEXT[50:].encode()) + bytes(9),
@@ -343,6 +346,8 @@ class Refusals(PreproTest):
             (b">a\r\nMK\r\nMK>b\r\nMK\r\n", "in:3: '>' inside a sequence"),
             (b">a\nMK\n\nM?K\n", "in:4: '?' in the sequence of 'a'"),
             (b">a\nMK\0\0", "in:2: byte 0x00"),
+            (b">a\nMK\n>b kin" + bytes(512) + b"TAY\nWW\n", "in:3: byte 0x00"),
+            (">a\nMK\n".encode("utf-16-le"), "save the file as UTF-8"),
             (b">a\n" + b"M" * 1_000_001, "over 1,000,000 residues"),
             (b">" + b"i" * 4001 + b"\nMK\n", "in:1: the id is over 4000 bytes"),
             (zipped[:-3], "cut short"),
@@ -414,19 +419,6 @@ class Refusals(PreproTest):
                 self.assertEqual(job.wait(60), -number)
                 job.stdin.raw.close()
             self.assertTrue(snapshot(self.dir) == before)
-
-    def test_a_containers_first_process_ends_at_a_signal_too(self):
-        alone = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
-        need(shutil.which("unshare") and not self.run_program(*alone, "true", status=None).returncode, "namespaces")
-        command = [*alone, ROOT / "prepro_uniref", "--fasta", "-", "--out", "s"]
-        with subprocess.Popen(command, cwd=self.dir, stdin=subprocess.PIPE, bufsize=0) as job:
-            try:
-                job.stdin.write((TEXT * 2000).encode())
-                os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text()), signal.SIGTERM)
-                self.assertEqual(job.wait(20), 128 + signal.SIGTERM)
-            finally:
-                job.kill()
-        self.assertEqual(os.listdir(self.dir), [])
 
     def test_a_set_that_was_killed_while_it_moved_in_is_read_and_then_tidied(self):
         self.prepro(as_fasta(random_proteins(20)))
@@ -531,3 +523,20 @@ class Refusals(PreproTest):
                 self.assert_refused(self.command("--dump", "s"), name.split(".json")[0], "prepro_uniref")
         edit_json(self.dir / "other/manifest.json", version=2)
         self.assert_refused(self.command("--dump", "other"), "version 2", "update")
+
+
+class Containers(TrainingTest):
+    def test_the_first_process_ends_at_a_signal_though_the_kernel_shields_it(self):
+        alone = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
+        need(shutil.which("unshare") and not self.run_program(*alone, "true", status=None).returncode, "namespaces")
+        self.train("--num-steps", 1)
+        for program in [[ROOT / "prepro_uniref"], [ROOT / "infer_esm2", "embed", "--model", "results/last"]]:
+            command = [*alone, *program, "--fasta", "-", "--out", "out.npy"]
+            with subprocess.Popen(command, cwd=self.dir, stdin=subprocess.PIPE, bufsize=0) as job:
+                try:
+                    job.stdin.write(f">a {'x' * 10**6}".encode())  # once this is taken, the program has started
+                    os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text()), signal.SIGTERM)
+                    self.assertEqual(job.wait(20), 128 + signal.SIGTERM)
+                finally:
+                    job.kill()
+            self.assertEqual(list(self.dir.glob("out*")), [])

@@ -80,11 +80,31 @@ class Clusters(test_prepro.PreproTest):
 
     def test_what_is_held_out_stays_out_of_training(self):
         fasta, valid = named("A B C D"), named("V W", 4)
-        members = [*named("a v twice w", 10), ("as_V", valid[0][1]), ("as_v", SEQUENCES[11]), ("as_D", fasta[3][1])]
-        pairs = "A a,as_V,as_v,twice\nV v,twice,as_D\nB as_V\nC W,w\n"
+        members = named("a v twice w b", 10)
+        members += [("as_V", valid[0][1]), ("as_v", SEQUENCES[11]), ("as_D", fasta[3][1])]
+        pairs = "A a,as_v,twice\nV v,twice,as_D\nB b,as_V\nC W,w\n"
         self.make(fasta=fasta, valid=valid, members=members, clusters=pairs)
-        self.assertEqual((self.clusters(), self.clusters("valid")), ([["B"], ["a"]], [["V"], ["W"]]))
-        self.assertEqual(self.dropped(), {"held_out": 8, "replaced_by_members": 1})
+        self.assertEqual((self.clusters(), self.clusters("valid")), ([["a"]], [["V"], ["W"]]))
+        self.assertEqual(self.dropped(), {"held_out": 10, "replaced_by_members": 1})
+
+    def test_a_cluster_that_is_withdrawn_on_the_maps_last_line_still_takes_its_members(self):
+        for kept, withdrawn in ["AB", "BA"]:  # whichever the hash prefers
+            pairs = f"A twice\nB twice\n{kept} own\n{withdrawn} V\n"
+            self.make(fasta=named("A B"), valid=named("V", 2), members=named("twice own", 3), clusters=pairs)
+            self.assertEqual(self.clusters(), [["own"]])
+
+    def test_ids_match_as_mmseqs2_writes_them(self):
+        """The right-hand sides are from the map of MMseqs2 14."""
+        ids = """sp|P1|A_H P1  tr|Q1|B Q1  gb|G1.1| G1.1  ref|NP_1.1| NP_1.1  pdb|1ABC|A 1ABC  bbs|77 77  lcl|L1 L1
+            cl|C1|x C1  pir||S1 S1  prf||R1 R1  gnl|db|N1 N1  pat|US|55|3 55  gi|13|emb|CAA1.1|x CAA1.1  ucpA pA
+            consensus_K1 K1  consensus_sp|P7|Z P7  uc30-1808-5|x 30-1808-5  emb|E1| emb|E1|  x;size=3 x;size=3""".split()
+        whole = ["gi|14", "gi|15", "sp||N8", "sp||N9"]  # it writes nothing for these, so another map may name them
+        members, written = named(" ".join(ids[::2] + whole), 1), ids[1::2] + whole
+        files = {"fasta": named("A"), "members": members, "clusters": as_map(("A", name) for name in written)}
+        self.make(**files)
+        self.assertEqual((self.clusters(), self.unmatched()), ([sorted(ids[::2] + whole)], {}))
+        self.make(**files, exclude=as_map((name, "hit") for name in written[:-1]))
+        self.assertEqual(self.clusters(), [["sp||N9"]])
 
     def test_duplicates_filters_and_exclusions_within_clusters(self):
         fasta = [*named("A B C"), ("as_A", SEQUENCES[0]), ("Long", "W" * 99)]
@@ -163,6 +183,7 @@ class Clusters(test_prepro.PreproTest):
             (b"", "the file is empty"),
             (b">a\nMK\n", "clusters:1: this looks like FASTA"),
             (b"PAR1", "Parquet"),
+            (b"Q1\tUniProtKB-ID\tX_Y\n", "give idmapping_selected.tab"),
             (b"UniRef50_A\n", "no pair of ids"),
             (b"member\tcluster\na\tb\n", "clusters:1: 'member' is the first column"),
             (as_map(pair[::-1] for pair in PAIRS).encode(), "none of its clusters, such as 'UniRef90_a1'"),
@@ -173,6 +194,12 @@ class Clusters(test_prepro.PreproTest):
             (self.dir / "clusters").write_bytes(content)
             flags = ["--fasta", "fasta", "--members", "members", "--clusters", "clusters", "--out", "s", "--overwrite"]
             self.assert_refused(self.command(*flags), message)
+
+    def test_wrong_members_are_refused_before_the_long_reading(self):
+        for name, text in {"fasta": ">a\nMK\n>late\n?\n", "members": "<html>", "clusters": "a\tb\n"}.items():
+            (self.dir / name).write_text(text)
+        command = self.command("--fasta", "fasta", "--members", "members", "--clusters", "clusters")
+        self.assert_refused(command, "members:1: this looks like an HTML")
 
     @slow
     def test_the_manuals_recipes_for_bionemos_files(self):
