@@ -95,9 +95,10 @@ class Clusters(test_prepro.PreproTest):
 
     def test_ids_match_as_mmseqs2_writes_them(self):
         """The right-hand sides are from the map of MMseqs2 14."""
-        ids = """sp|P1|A_H P1  tr|Q1|B Q1  gb|G1.1| G1.1  ref|NP_1.1| NP_1.1  pdb|1ABC|A 1ABC  bbs|77 77  lcl|L1 L1
+        table = """sp|P1|A_H P1  tr|Q1|B Q1  gb|G1.1| G1.1  ref|NP_1.1| NP_1.1  pdb|1ABC|A 1ABC  bbs|77 77  lcl|L1 L1
             cl|C1|x C1  pir||S1 S1  prf||R1 R1  gnl|db|N1 N1  pat|US|55|3 55  gi|13|emb|CAA1.1|x CAA1.1  ucpA pA
-            consensus_K1 K1  consensus_sp|P7|Z P7  uc30-1808-5|x 30-1808-5  emb|E1| emb|E1|  x;size=3 x;size=3""".split()
+            consensus_K1 K1  consensus_sp|P7|Z P7  uc30-1808-5|x 30-1808-5  emb|E1| emb|E1|  x;size=3 x;size=3"""
+        ids = table.split()
         whole = ["gi|14", "gi|15", "sp||N8", "sp||N9"]  # it writes nothing for these, so another map may name them
         members, written = named(" ".join(ids[::2] + whole), 1), ids[1::2] + whole
         files = {"fasta": named("A"), "members": members, "clusters": as_map(("A", name) for name in written)}
