@@ -113,7 +113,7 @@ static inline void members_link_pairs(Members* m, const Lookup* by_id, const Key
     lookup_prepare(by_id, p->clusters, p->count);
     lookup_prepare(by_id, p->members, p->count);
     lookup_prepare(&m->ids.lookup, p->members, p->count);
-    int64_t named[GROUP];
+    int64_t named[GROUP] = {0};  // the representatives' entries, or -1
     for (int i = 0; i < p->count; i++) {
         named[i] = lookup_find(by_id, p->clusters[i]);
         if (named[i] >= 0) ask_for(&c->writer.entries[named[i]].cluster);

@@ -171,9 +171,9 @@ static inline int table_find(const TableRow* row, const char* names) {
 // Whether the first line has a column with one of these names. It only looks, so any reader can still take the file.
 static inline bool table_header_in_view(const Input* in, const char* names) {
     TableRow row = {{NULL, 0, 0}, NULL, 0, 0, 1};
-    const uint8_t* end = in->at;
-    while (end < in->end && *end != '\n' && *end != '\r') end++;
-    text_append(&row.text, in->at, (size_t)(end - in->at));
+    size_t length = 0;
+    while (in->at + length < in->end && in->at[length] != '\n' && in->at[length] != '\r') length++;
+    text_append(&row.text, in->at, length);
     for (size_t at = 0; at <= row.text.length; at = row.fields[row.count - 1].end + 1) {
         TableField field = {at, at + strcspn(row.text.data + at, "\"" TABLE_DELIMITERS), 0};
         RESERVE(TableField, row.fields, row.capacity, row.count + 1);
