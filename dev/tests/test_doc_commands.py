@@ -217,11 +217,12 @@ class Run(ProgramTest):
         (self.dir / name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
 
     def start_as_a_reader(self, page):
-        """The README starts from nothing. The other pages take the programs, some shards and a model for granted."""
+        """The README builds for itself. The other pages take the programs, some shards and a model for granted."""
         copy_project(self.dir)
         for name, text in OWN_FILES.items():
             self.write(name, text)
         if page.name == "README.md":
+            self.fetch_model("esm2_8m")  # as its link to using.md says
             return
         for program in PROGRAMS:
             shutil.copy(ROOT / program, self.dir)

@@ -119,7 +119,8 @@ class Project(ProgramTest):
         copy_project(self.dir)
         paths = [f"CPPFLAGS=-I{zlib}/include", f"LDFLAGS=-static -L{zlib}/lib/aarch64-linux-gnu"]
         self.make("test_esm2", "CC=aarch64-linux-gnu-gcc", "ARCH=", *paths)
-        self.assertIn("NEON", self.run_program("qemu-aarch64", "./test_esm2").stdout)
+        report = self.run_program("qemu-aarch64", "./test_esm2", timeout=1800).stdout
+        self.assertIn("128-bit vectors", report)  # the tuned operations, which on Arm means NEON
 
     def test_runs_are_plotted(self):
         need(VENV_PYTHON.exists(), "matplotlib")
