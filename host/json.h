@@ -95,10 +95,14 @@ static inline uint32_t json_parse_escape(JsonParser* p) {
     uint32_t code = json_eat(p, "u") ? json_parse_hex(p) : 0;
     JsonParser ahead = *p;
     uint32_t second = is_first_half(code) && json_eat_word(&ahead, "\\u") ? json_parse_hex(&ahead) : 0;
-    if ((second & 0xfc00) != 0xdc00) return code;  // Python writes a lone half for an odd byte in a path
+    if ((second & 0xfc00) != 0xdc00) return code;
     *p = ahead;
     return join_halves(code, second);
 }
+
+// JSON is UTF-8, and a path need not be. Like Python, we write a stray byte b as the code 0xdc00 + b, which means
+// nothing else on its own.
+enum { STRAY_BYTE = 0xdc00 };
 
 // From after the opening quote.
 static inline bool json_parse_string(char** to, JsonParser* p) {
@@ -108,10 +112,11 @@ static inline bool json_parse_string(char** to, JsonParser* p) {
         if (p->at == p->end || (unsigned char)*p->at < ' ') {
             json_expected(p, "a closing quote");
         } else if (json_eat(p, "\\")) {
-            uint8_t bytes[4];
             uint32_t code = json_parse_escape(p);
+            uint8_t bytes[4] = {(uint8_t)code};
+            bool stray = code >= STRAY_BYTE + 0x80 && code <= STRAY_BYTE + 0xff;
             if (code == 0) json_expected(p, "an escape such as \\\\ or \\n");
-            text_append(&text, bytes, (size_t)utf8_encode(bytes, code));
+            text_append(&text, bytes, stray ? 1 : (size_t)utf8_encode(bytes, code));
         } else {
             text_append(&text, p->at++, 1);
         }
@@ -238,11 +243,12 @@ static inline FormatMatch json_check_format(const Json* root, const char* format
 
 static inline void json_quote(Text* text, const char* s) {
     text_append(text, "\"", 1);
-    for (; *s; s++) {
-        if ((unsigned char)*s < ' ') {
-            text_printf(text, "\\u%04x", *s);
+    for (int length; *s; s += length ? length : 1) {
+        length = utf8_length(s);
+        if (length == 0 || (uint8_t)*s < ' ') {
+            text_printf(text, "\\u%04x", (length ? 0 : STRAY_BYTE) + (uint8_t)*s);
         } else {
-            text_printf(text, "%s%c", *s == '"' || *s == '\\' ? "\\" : "", *s);
+            text_printf(text, "%s%.*s", *s == '"' || *s == '\\' ? "\\" : "", length, s);
         }
     }
     text_append(text, "\"", 1);

@@ -37,6 +37,20 @@ static inline int utf8_encode(uint8_t* to, uint32_t code) {
     return count;
 }
 
+// The bytes in the character at s, or 0 if they are not UTF-8: that is, not what utf8_encode writes for a code point.
+static inline int utf8_length(const char* s) {
+    const uint8_t* bytes = (const uint8_t*)s;
+    int count = *bytes < 0x80 ? 1 : *bytes < 0xe0 ? 2 : *bytes < 0xf0 ? 3 : 4;
+    uint32_t code = count == 1 ? *bytes : *bytes & (0x7fu >> count);
+    for (int i = 1; i < count; i++) {
+        if (bytes[i] == 0) return 0;
+        code = code << 6 | (bytes[i] & 0x3f);
+    }
+    uint8_t again[4];
+    bool exists = code <= 0x10ffff && (code < 0xd800 || code > 0xdfff);
+    return exists && utf8_encode(again, code) == count && memcmp(again, s, (size_t)count) == 0 ? count : 0;
+}
+
 // UTF-16, and so JSON, writes a code point above 0xffff as two halves.
 static inline bool is_first_half(uint32_t unit) { return (unit & 0xfc00) == 0xd800; }
 static inline uint32_t join_halves(uint32_t first, uint32_t second) {

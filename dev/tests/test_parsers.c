@@ -78,6 +78,27 @@ TEST(json_reads_oddities_as_python_does) {
     json_free(root);
 }
 
+TEST(json_holds_any_path_as_python_would) {
+    const char* paths[][2] = {{"caf\xc3\xa9 \xf0\x9f\xa7\xac", "\"caf\xc3\xa9 \xf0\x9f\xa7\xac\""},
+                              {"caf\xe9.fa", "\"caf\\udce9.fa\""},                        // Latin-1
+                              {"\xe2\x82", "\"\\udce2\\udc82\""},                         // cut short
+                              {"\xc0\xaf", "\"\\udcc0\\udcaf\""},                         // too long for its code
+                              {"\xed\xb3\xa9", "\"\\udced\\udcb3\\udca9\""},              // half of a pair
+                              {"\xf4\x90\x80\x80", "\"\\udcf4\\udc90\\udc80\\udc80\""}};  // past the last code
+    for (size_t i = 0; i < sizeof paths / sizeof *paths; i++) {
+        Text quoted = {NULL, 0, 0}, object = {NULL, 0, 0};
+        json_quote(&quoted, paths[i][0]);
+        CHECK(strcmp(quoted.data, paths[i][1]) == 0);
+        text_printf(&object, "{\"written\": %s, \"raw\": \"%s\"}", quoted.data, paths[i][0]);
+        Error error;
+        Json* root = parse(object.data, object.length, &error);
+        CHECK(strcmp(json_string(json_get(root, "written"), ""), paths[i][0]) == 0);
+        CHECK(strcmp(json_string(json_get(root, "raw"), ""), paths[i][0]) == 0);
+        json_free(root);
+        free(quoted.data), free(object.data);
+    }
+}
+
 static void repeat(Text* text, const char* s, int times) {
     for (int i = 0; i < times; i++) text_append(text, s, strlen(s));
 }
