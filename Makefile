@@ -167,7 +167,7 @@ test-full: all
 	$(PYTHON) dev/tests/run.py --full $(if $(NO_SKIPS),--no-skips) $(ONLY)
 
 fuzz:
-	$(PYTHON) dev/fuzz/run.py $(ONLY)
+	$(PYTHON) dev/fuzz/fuzz.py $(ONLY)
 
 slurm-check: all
 	dev/slurm/check.sh

@@ -1,4 +1,4 @@
-// What the fuzz targets share. run.py builds them, makes their seeds, and runs them in a scratch folder.
+// What the fuzz targets share. fuzz.py builds them, makes their seeds, and runs them in a scratch folder.
 #ifndef FUZZ_FUZZ_H
 #define FUZZ_FUZZ_H
 

@@ -27,7 +27,7 @@ NOT_RUN = {
     r"\b(curl|hf download|wandb|docker|enroot|(apt|pip) install|git clone)\b": "needs the network",
     r"download_uniref\.sh|install-tools\.sh|--model facebook/": "needs the network",
     r"\bmake bench\b|dev/bench/": "is a benchmark",
-    r"\bmake (test|test-full|fuzz|lint)( |$)|dev/(tests|fuzz)/run\.py": "is the test suite",
+    r"\bmake (test|test-full|fuzz|lint)( |$)|dev/tests/run\.py|dev/fuzz/": "is the test suite",
     r"--committed\b": "replaces the suite's own references",
     r"^tensorboard ": "serves until it is stopped",
 }

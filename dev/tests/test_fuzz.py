@@ -23,7 +23,7 @@ class Fuzz(ProgramTest):
         need(can_build("clang", "-fsanitize=fuzzer-no-link,address,undefined"), "clang with libFuzzer")
 
     def assert_clean(self, *flags):
-        lines = self.run_program(sys.executable, ROOT / "dev/fuzz/run.py", *flags).stdout.splitlines()
+        lines = self.run_program(sys.executable, ROOT / "dev/fuzz/fuzz.py", *flags).stdout.splitlines()
         self.assertEqual(sorted(line.split(": clean after ")[0] for line in lines), TARGETS)
 
     def test_each_reader_briefly(self):
@@ -41,6 +41,6 @@ class Fuzz(ProgramTest):
             source = (ROOT / name).read_text()
             self.assertEqual(source.count(right), 1, f"{name} has changed; plant another fault")
             (self.dir / name).write_text(source.replace(right, wrong))
-            report = self.run_program(sys.executable, "dev/fuzz/run.py", target, "--runs", 500_000, status=1).stderr
+            report = self.run_program(sys.executable, "dev/fuzz/fuzz.py", target, "--runs", 500_000, status=1).stderr
             self.assertRegex(report, f"(?s)not true: .*{target}: FAILED; to see it again")
             (self.dir / name).write_text(source)
