@@ -258,10 +258,11 @@ static inline bool hf_read_weights(Model* m, bool* has_head, const char* folder,
     HfTensor* list = hf_tensors(&m->params);
     if (hf_files_open(&files, folder, &cause)) {
         bool head = hf_survey(&files, list, &model, &cause);
+        bool skip_head = !head && has_head != NULL;
         if (has_head) *has_head = head;
         if (!model.config.learned_positions) hf_read_frequencies(m, &files, model.rope_theta, &cause);
         for (const HfTensor* t = list; t->name[0] && !cause.set; t++) {
-            if (!head && has_head && starts_with(t->name, "lm_head.")) continue;
+            if (skip_head && starts_with(t->name, "lm_head.")) continue;
             hf_read_tensor(m, PART_WEIGHTS, t, &files, &model, "", &cause);
         }
     }
