@@ -110,10 +110,12 @@ static void check_forward(Test* t) {
     free(hidden), free(logits);
 }
 
-static Summary forward_and_backward(Test* t) {
+static Summary forward_and_backward(Test* t, int times) {
     esm2_clear(&t->model);
-    esm2_forward(&t->model, &t->batch);
-    esm2_backward(&t->model);
+    for (int i = 0; i < times; i++) {
+        esm2_forward(&t->model, &t->batch);
+        esm2_backward(&t->model);
+    }
     return esm2_summarize(&t->model);
 }
 
@@ -124,8 +126,9 @@ static bool has_no_effect(const Model* m, const HfTensor* p) {
     return m->config.learned_positions && ends_with(p->name, ".key.bias");
 }
 
+// The batch goes through twice. That leaves the mean as it is, but only if every operation adds to its gradients.
 static void check_backward(Test* t) {
-    Summary summary = forward_and_backward(t);
+    Summary summary = forward_and_backward(t, 2);
     float loss = (float)summary.loss;
     compare(t, "loss", "loss", &loss, 1);
     HfTensor* list = hf_tensors(&t->model.params);
@@ -144,7 +147,7 @@ static void check_backward(Test* t) {
 static void check_updates(Test* t) {
     float losses[UPDATES];
     for (int i = 0; i < UPDATES; i++) {
-        Summary summary = forward_and_backward(t);
+        Summary summary = forward_and_backward(t, 1);
         losses[i] = (float)summary.loss;
         esm2_update(&t->model, summary, esm2_adamw(), 1e-3);
     }
