@@ -16,7 +16,7 @@
 //
 // dev/example.c is that program in full. The interface is the esm2_ functions and the structs that they take or return
 // by value; such a struct only ever grows at its end, where zero means what it does today. Of a Model, a program may
-// read config, plan, params.tensors, params.count and memory.size. All the rest is inside, and may change.
+// read config, plan, params.tensors, params.num_tensors, params.count and memory.size. All the rest may change.
 //
 // With nvcc the file stands alone: `nvcc -arch=sm_80 example.cu -lcublasLt` trains in bf16, and with -DESM2_FP32 in
 // fp32. -DESM2_NCCL lets several GPUs train together. A C compiler takes the operations from cpu/ instead.
@@ -39,8 +39,8 @@
 // memory. docs/tutorial.md follows one protein through it all, with numbers.
 //
 // Shapes: T tokens in a batch, M of them targets; C the width, H heads of size h = C / H, F the feed-forward width,
-// L layers, V the vocabulary. Matrices are row-major, an output comes first in every signature, and dx is the
-// derivative of the loss with respect to x.
+// L layers. Matrices are row-major, an output comes first in every signature, and dx is the derivative of the loss
+// with respect to x.
 #ifndef ESM2_CUH
 #define ESM2_CUH
 
@@ -141,7 +141,7 @@ typedef uint8_t Token;
 
 enum {
     TOKEN_CLS = 0,  // starts a protein
-    TOKEN_PAD = 1,  // in the vocabulary, but we never pad
+    TOKEN_PAD = 1,  // no protein is padded; on a GPU it fills a batch up to whole rows
     TOKEN_EOS = 2,  // ends a protein
     TOKEN_UNK = 3,
     TOKEN_FIRST_AMINO_ACID = 4,  // the 20 standard ones, commonest first, then X, B, U, Z and O
@@ -514,7 +514,7 @@ typedef enum {
     KEEP_NOTHING  // forward only, with neither gradients nor moments
 } Keep;
 
-// Attention comes twice: fast, and so short that it can be checked by eye. A GPU in fp32 has only the second.
+// Attention comes twice: a fast one, and one so short that it can be checked by eye. A GPU in fp32 has only the second.
 typedef enum { ATTENTION_FUSED, ATTENTION_PLAIN } Attention;
 
 // Devices that train one model together, each with a process of its own: a rank. All zeros means one, alone.

@@ -78,8 +78,9 @@ static inline void plain_layernorm_forward(real* y, real* stats, const real* x, 
 }
 
 // dg += dy * n and db += dy. With dn = dy * g:
-//   dx = rstd * (dn - mean(dn) - n * mean(dn * n))
-// The two means take out what normalising undoes: a shift of the whole row, and a stretch of it.
+//   dx = rstd * (dn - mean(dn) - n * mean(dn * n)) + residual
+// The two means take out what normalising undoes: a shift of the whole row, and a stretch of it. `residual` is the
+// gradient that went round the branch. It may be NULL, or `dx` itself.
 static inline void plain_layernorm_backward(real* dx, real* dg, real* db, const real* dy, const real* x,
                                             const real* stats, const real* g, const real* residual, int64_t T,
                                             int64_t C) {

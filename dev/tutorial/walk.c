@@ -101,7 +101,7 @@ static void show_layers(const Model* m, int64_t row) {
     print_some("up", a->up + row * F, F);
     print_some("gelu", a->gelu + row * F, F);
     print_some("out = mid + down(gelu)", a->out + row * C, C);
-    print_some("out of block 2", a[1].out + row * C, C);
+    print_some("out of the last block", a[1].out + row * C, C);
     print_some("hidden", m->acts.hidden + row * C, C);
 }
 
