@@ -22,7 +22,8 @@ static inline Path hf_way_to_a_folder(const char* path) {
     }
     if (ends_with(path, ".pt") || ends_with(path, ".nemo") || folder_has(path, "weights/.metadata")) {
         return path_printf("checkpoints of fair-esm and NeMo are not read; take the same model from the Hugging Face "
-                           "Hub: hf download facebook/esm2_t6_8M_UR50D --local-dir DIR, or another size");
+                           "Hub: hf download facebook/esm2_t6_8M_UR50D --local-dir DIR, or another size. Convert "
+                           "a NeMo model of your own with BioNeMo's convert_esm2 convert-nemo-to-hf");
     }
     const char* slash = strchr(path, '/');
     if (!path_exists(path) && slash && !strchr("./", path[0]) && !strchr(slash + 1, '/') && strstr(slash, "esm")) {

@@ -262,7 +262,6 @@ class Run(ProgramTest):
     def run_python(self, text):
         need(VENV_PYTHON.exists(), "the Python packages")
         result = self.run_program(VENV_PYTHON, "-c", text, status=None, env={"HF_HUB_OFFLINE": "1"})
-        need("No module named 'pandas'" not in result.stderr, "pandas")
         self.assertEqual(result.returncode, 0, f"{text}\n{result.stderr}")
 
     def run_shell(self, text):
