@@ -18,8 +18,6 @@ typedef struct {
     bool overwrite;
 } Options;
 
-#define OPTION(name, type, field, least, most, value, help) \
-    { name, type, KIND_COMMAND, offsetof(Options, field), least, most, value, help }
 #define FILES(name, role, value, help) OPTION(name, FLAG_FILES, files[role], 0, 0, value, help)
 
 static const Flag OPTIONS[] = {

@@ -39,6 +39,9 @@ typedef struct {
     const char* help;
 } Flag;
 
+// A flag that is no setting, in a program whose struct is called Options.
+#define OPTION(name, type, field, least, most, value, help) \
+    { name, type, KIND_COMMAND, offsetof(Options, field), least, most, value, help }
 #define HEADING(text) \
     { "", FLAG_HEADING, KIND_COMMAND, 0, 0, 0, "", text }
 #define FOREIGN(names, advice) \

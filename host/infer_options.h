@@ -28,9 +28,6 @@ typedef struct {
     FileList all_fasta, all_mutants;  // as given: a second file must be refused, and not take the place of the first
 } Options;
 
-#define OPTION(name, type, field, least, most, value, help) \
-    { name, type, KIND_COMMAND, offsetof(Options, field), least, most, value, help }
-
 // A heading that starts with a command's name lists the flags that only it takes.
 static const Flag OPTIONS[] = {
     HEADING("Usage: infer_esm2 eval  --model DIR (--data DIR [--split NAME] | --fasta FILE)\n"
