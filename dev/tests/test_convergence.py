@@ -34,7 +34,9 @@ class Configs(ProgramTest):
         recipes = re.search(r"--recipe (\w+(?:\|\w+)+)", self.run_program(TRAIN, "--help").stdout)[1].split("|")
         configs = [*CONFIGS, *ROOT.glob("dev/tests/formats/*/run.json")]
         self.assertIn("15b", recipes)
-        for flags in [("--recipe", name) for name in recipes] + [("--config", path) for path in configs]:
+        needs = {"continue": ["--init-from", ROOT / "dev/reference/head16"]}
+        runs = [("--recipe", name, *needs.get(name, [])) for name in recipes] + [("--config", path) for path in configs]
+        for flags in runs:
             with self.subTest(flags):
                 self.assertIn("parameters", self.run_program(TRAIN, *flags, "--dry-run", "--ranks", 32).stdout)
         self.assertEqual(list(self.dir.iterdir()), [])
