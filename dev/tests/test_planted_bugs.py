@@ -21,6 +21,7 @@ SLOW = {
         "real a = u[2 * i], b = u[2 * i + 1], sine = direction * sines[i];"
         "u[2 * i] = a * cosines[i] - b * sine; u[2 * i + 1] = b * cosines[i] + a * sine; continue;",
         "Committed.test_tuned"),
+    "gradient_is_overwritten": ("cpu/layers.h", "T, NULL, dW};", "T, NULL, NULL};", "Committed.test_tuned"),
     "recomputed_frequencies": (
         "host/hf_weights.h", "if (!error->set) esm2_set_frequencies(m, frequencies);", "", "Committed.test_tuned"),
     "scale_from_the_whole_pack": ("esm2.cuh", "s->length / visible", "(b->T + s->length) / (b->T + visible)", "token_dropout"),
