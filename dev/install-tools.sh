@@ -42,7 +42,9 @@ for group in "$@"; do
         ;;
     mpi) apt_install openmpi-bin libopenmpi-dev ;;
     slurm) apt_install slurmctld slurmd slurm-client munge ;;
-    data) apt_install mmseqs2-examples seqkit time sqlite3 strace ;; # the source of dev/data; what tests and times the readers
+    data) # the source of dev/data, and what tests and times the readers
+        apt_install mmseqs2-examples mmseqs2 seqkit time sqlite3 strace
+        ;;
     cutlass) # NVIDIA's own kernels, which the simulator has to get right
         [ -d "$cache/cutlass" ] || python3 -m pip install --quiet --no-deps --target "$cache/cutlass" nvidia-cutlass==4.2.0.0
         ;;
