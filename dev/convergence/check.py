@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 WINDOW = 20  # a loss is compared with the median of this many before it
-SHOWN = 10  # a run that blows up has a fault at every step
+SHOWN = 10  # faults to print: a run that blows up has a fault at every step
 
 
 class BadInput(Exception):
@@ -36,7 +36,7 @@ class Run:
     """Each by step. A number that the log gives as null is NaN here."""
 
     loss: dict[int, float | None]  # None for a step skipped on request
-    skipped: dict[int, str]
+    skipped: dict[int, str]  # why the trainer left out a step's update
     val_loss: dict[int, float]
 
 

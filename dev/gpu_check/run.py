@@ -31,11 +31,11 @@ MISTAKES = "empty-grid too-much-shared-memory misaligned-load product-of-no-rows
 class Scale:
     sizes: list[str]  # whose matrix products are all tried
     tokens: int  # in a micro-batch
-    ceiling_side: int
+    ceiling_side: int  # of the square product by which dev/bench/kernels.cu measures the card
     timed: dict[str, int]  # the recipes to time, with their proteins a step
     drift: str  # the run that both precisions make
     kernel_tests: list[str]  # none means all
-    tests: list[str]
+    tests: list[str]  # for dev/tests/run.py
 
 
 REAL = Scale(
@@ -63,7 +63,7 @@ class Failed(Exception):
 
 
 class Late(Failed):
-    pass
+    """A command outran its own limit. One that meets the deadline of the whole check is Skipped instead."""
 
 
 class Skipped(Exception):
@@ -80,8 +80,8 @@ class Check:
         self.log = (OUT / "log.txt").open("w", buffering=1)
         self.rows: list[tuple[str, str, str]] = []
         self.details: list[str] = []
-        self.lengths: list[int] = []
-        self.gib = 0
+        self.lengths: list[int] = []  # of the proteins, in tokens
+        self.gib = 0  # the card's memory
 
     # ------------------------------------------------------------------------------------------------------------------
     # Running things

@@ -11,7 +11,7 @@ typedef struct {
     u64 base;  // the address of `data`, in its space
     Space space;
     Mask lanes;
-    bool consecutive, uniform;
+    bool consecutive, uniform;  // the lanes' bytes lie end to end; the lanes all have one address
 } Request;
 
 static Phrase describe_place(const Warp* w, Space space, u64 address) {
@@ -89,7 +89,7 @@ INLINE void resolve(Request* r, const Warp* w, const Instruction* in, const Oper
     if (space == LOCAL) EACH_VECTOR r->at.vector[v] += LANE.vector[v] * (u32)size;
 }
 
-// The same, for callers that do not need a copy of it fitted to their size.
+// The same, not inlined, for callers that gain little from a copy fitted to their size of access.
 static void resolve_any(Request* r, const Warp* w, const Instruction* in, const Operand* op, Space space, u32 bytes,
                         u32 alignment, Mask mask) {
     resolve(r, w, in, op, space, bytes, alignment, mask);
@@ -164,7 +164,7 @@ INLINE Mask readers(const Request* r) {
     return r->uniform ? (r->lanes & -r->lanes) | 0x80000000U >> __builtin_clz(r->lanes) : r->lanes;
 }
 
-// The commonest load of all: 16 bytes for each lane, into four registers. It turns four lanes at a time.
+// The commonest load of all: 16 bytes for each lane, into four registers. It transposes four lanes at a time.
 INLINE void load_quads(Lanes* to, const Request* r) {
     for (int l = 0; l < 32; l += 4) {
         Cells x[4];
@@ -365,9 +365,9 @@ static void fetch(Warp* w, const Instruction* in, Copy* copy, Mask lanes, u32 by
         if (settings.counters) count_request(w, in, &r, bytes, true);
         if (r.written && !(bytes == 16 && all_written(&r, 16)))
             check_unwritten(w, in, &r, r.lanes, bytes % 4 ? 1 : 4, bytes % 4 ? bytes : bytes / 4, NULL);
-        if (bytes == 16)
+        if (bytes == 16)  // a memcpy of constant size is inlined
             EACH_LANE_OF(r.lanes) memcpy(copy->data[l], place(&r, l), 16);
-        if (bytes != 16)
+        else
             EACH_LANE_OF(r.lanes) memcpy(copy->data[l], place(&r, l), bytes);
     }
 }

@@ -292,13 +292,15 @@ OP("cvt.sat.f32.f32", f32, a > 0 ? MIN(a, 1) : 0)
 OP("cvt.rni.f32.f32", f32, rintf(a))
 OP("cvt.rzi.f32.f32", f32, truncf(a))
 
-    // clang-format on
-    // NOLINTEND(bugprone-macro-parentheses, bugprone-narrowing-conversions)
+// NOLINTEND(bugprone-macro-parentheses, bugprone-narrowing-conversions)
 
-    HANDLER(move_32) {
+// ---- Moves, and sums of addresses
+
+HANDLER(move_32) {
     assign(operand(w, in, 0), operand(w, in, 1), mask);
     return in + 1;
 }
+// clang-format on
 ENLIST(move_32, ANY_SIGN_OF("mov", 16) " " ANY_SIGN_OF("mov", 32) " mov.f32 mov.pred cvt.u32.u64 cvt.u16.u32")
 
 HANDLER(move_64) {
@@ -321,7 +323,7 @@ HANDLER(add_64) {
 }
 ENLIST(add_64, "add.s64 add.u64")
 
-// ---- Conversions
+// ---- The other conversions, and packing
 
 static long double real_value(u64 bits, Type type) {
     if (type.family == SIGNED) return (s64)extend(bits, type);

@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 // PTX's own names for its types.
@@ -30,6 +31,7 @@ typedef double f64;
 #define INLINE static inline __attribute__((always_inline))
 #define PRINTF(at) __attribute__((format(printf, at, (at) + 1)))
 #define EXPORT __attribute__((visibility("default")))
+#define UNUSED __attribute__((unused))
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -132,6 +134,12 @@ static void* grown(void* array, size_t length, size_t item_bytes) {
 #define APPEND(array, length) ((array) = grown(array, length, sizeof *(array)), &(array)[(length)++])
 
 static void* as_pointer(u64 address) { return (void*)address; }  // NOLINT(performance-no-int-to-ptr)
+
+static u64 nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ULL + now.tv_nsec;
+}
 
 // SplitMix64.
 static u64 next_random(u64* state) {

@@ -1,8 +1,6 @@
 // What the driver provides to kernels: printf, assert, malloc, free and the clock.
 #pragma once
 
-#include <time.h>
-
 #include "access.h"
 #include "control.h"
 
@@ -96,12 +94,6 @@ static Handler* builtin_named(Token name) {
     if (is(name, "vprintf")) return device_printf;
     if (is(name, "__assertfail")) return device_assert;
     return is(name, "malloc") ? device_malloc : is(name, "free") ? device_free : unimplemented;
-}
-
-static u64 nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000ULL + now.tv_nsec;
 }
 
 HANDLER(read_clock) {

@@ -56,7 +56,8 @@ HANDLER(match) {
 
 static u32 reduced(const Warp* w, const Instruction* in, Mask members) {
     u32 total = w->posted[0].lane[first_lane(members)];
-    EACH_LANE_OF(members&(members - 1)) total = combine(in->mode, in->type, total, w->posted[0].lane[l], 0);
+    Mask others = members & (members - 1);
+    EACH_LANE_OF(others) total = combine(in->mode, in->type, total, w->posted[0].lane[l], 0);
     return total;
 }
 

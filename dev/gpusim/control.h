@@ -203,7 +203,7 @@ HANDLER(barrier) {
     return leave(w, in, mask);
 }
 
-// __syncthreads_count and its like.
+// __syncthreads_count and its like. One pass counts the votes, and the next gives out the result.
 static void reduce_at_barrier(Block* b, Mask warps) {
     u32 yes = 0, all = 0;
     for (int pass = 0; pass < 2; pass++) {
@@ -211,12 +211,13 @@ static void reduce_at_barrier(Block* b, Mask warps) {
             for (const Path* p = w->paths; warps >> (w - b->warps) & 1 && p < w->paths + w->path_count; p++) {
                 const Instruction* in = p->at;
                 if (!in->outputs) return;
-                u32 result = in->mode == BAR_COUNT ? yes : truth(in->mode == BAR_AND ? yes == all : yes > 0);
-                if (pass == 1)
+                if (pass == 0) {
+                    yes += __builtin_popcount(predicate(w, &in->op[in->operands - 1]) & p->lanes);
+                    all += __builtin_popcount(p->lanes);
+                } else {
+                    u32 result = in->mode == BAR_COUNT ? yes : truth(in->mode == BAR_AND ? yes == all : yes > 0);
                     EACH_LANE_OF(p->lanes) set_value(w, &in->op[0], l, result);
-                if (pass == 1) continue;
-                yes += __builtin_popcount(predicate(w, &in->op[in->operands - 1]) & p->lanes);
-                all += __builtin_popcount(p->lanes);
+                }
             }
         }
     }

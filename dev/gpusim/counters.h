@@ -75,7 +75,8 @@ static void count_conflicts(Counts* counts, const Lanes* addresses, u32 bytes, M
     for (u32 first = 0; first < 32; first += lanes) {
         u32 words[32][32], most = 1;
         u8 depth[32] = {0};
-        EACH_LANE_OF(mask& ALL >> (32 - lanes) << first) {
+        Mask phase = mask & ALL >> (32 - lanes) << first;
+        EACH_LANE_OF(phase) {
             u32 word = addresses->lane[l] >> shift, bank = word & (lanes - 1), i = 0;
             while (i < depth[bank] && words[bank][i] != word) i++;
             if (i == depth[bank]) words[bank][depth[bank]++] = word;

@@ -156,16 +156,15 @@ static Range device_range(const void* pointer, u64 bytes, const char* name) {
     return range_at(pointer, bytes, name);
 }
 
+// Finds a matrix's bytes, and checks that those of an input have been written.
 static void open_matrix(const Product* p, Matrix* m, const char* letter) {
     if (!m->pointer) return;
     Phrase name =
         phrase("cublasLtMatmul with m = %ld, n = %ld, k = %ld: %s", p->d.rows, p->d.columns, p->a.columns, letter);
     m->memory = device_range(m->pointer, span_of(m), name.text);
     if (m == &p->d || !m->memory.written) return;
-    s64 runs = !m->across     ? 1
-               : m->down == 1 ? m->columns
-                              : m->rows,
-        bytes = (m->down == 1 ? m->rows : m->columns) * m->type.bytes;
+    s64 runs = !m->across ? 1 : m->down == 1 ? m->columns : m->rows;
+    s64 bytes = (m->down == 1 ? m->rows : m->columns) * m->type.bytes;
     for (s64 run = 0; run < runs; run++) {
         s64 start = run * MAX(m->down, m->across) * m->type.bytes;
         const u8* gap = memchr(m->memory.written + start, 0, bytes);

@@ -72,7 +72,7 @@ static u32 declare_local(Decoder* d, Variable v) {
     return declare(d, v);
 }
 
-// Gives a variable with no name if there is none. For %r12, it gives the twelfth of %r<n>.
+// Gives a variable with no name if there is none. For %r12, it gives number 12 of %r<n>.
 static Variable look_up(Decoder* d, Token name) {
     for (int i = d->symbol_count - 1; i >= 0; i--) {
         Variable v = d->symbols[i];
@@ -343,8 +343,8 @@ static int by_first_mention(const void* a, const void* b) {
 }
 
 static void assign_slots(Decoder* d) {
-    Register **sorted = zeroed(d->register_count * sizeof(void*)),
-             **holders = zeroed(d->register_count * sizeof(void*));
+    Register** sorted = zeroed(d->register_count * sizeof(void*));
+    Register** holders = zeroed(d->register_count * sizeof(void*));
     int used = 0, slots = 0;
     for (int i = 0; i < d->register_count; i++)
         if (d->registers[i].mentions) sorted[used++] = &d->registers[i];

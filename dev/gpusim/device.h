@@ -16,6 +16,7 @@ static pid_t owner;  // the process that uses the device
 
 static cudaError_t refuse(cudaError_t error) { return last_error = error; }
 
+// At the program's exit: runs what is still queued, and writes the log.
 static void finish(void) {
     if (getpid() != owner || pthread_mutex_trylock(&api_lock)) return;
     require_all();
@@ -249,7 +250,6 @@ API cudaDeviceReset(void) { return cudaDeviceSynchronize(); }
         ENTER();            \
         return cudaSuccess; \
     }
-#define UNUSED __attribute__((unused))
 IGNORED(cudaSetDeviceFlags, UNUSED unsigned flags)
 IGNORED(cudaDeviceSetLimit, UNUSED enum cudaLimit limit, UNUSED size_t value)
 IGNORED(cudaDeviceSetCacheConfig, UNUSED enum cudaFuncCache cacheConfig)

@@ -6,9 +6,8 @@
 // One piece of memory holds a block with its warps, registers, shared memory and local memory.
 static Block* new_block(Launch* launch, jmp_buf* abandon) {
     const Kernel* k = launch->kernel;
-    size_t warps = (launch->threads + 31) / 32, shared = round_up(launch->shared_bytes, 1024),
-           cells = shared >> k->cell_shift;
-    size_t registers = k->registers * sizeof(Lanes), local = 32UL * k->local_bytes;
+    size_t warps = (launch->threads + 31) / 32, shared = round_up(launch->shared_bytes, 1024);
+    size_t cells = shared >> k->cell_shift, registers = k->registers * sizeof(Lanes), local = 32UL * k->local_bytes;
     Block* b = zeroed(sizeof *b + warps * (sizeof(Warp) + registers + local) + shared + 3 * cells * sizeof(u32));
     *b = (Block){.launch = launch, .cell_shift = k->cell_shift, .cells = cells, .clock = TICK, .abandon = abandon};
     b->warps = (Warp*)(b + 1);
@@ -18,6 +17,7 @@ static Block* new_block(Launch* launch, jmp_buf* abandon) {
     b->rival_reader = b->reader + cells;
     b->shared = (u8*)(b->rival_reader + cells);
     const u32 *size = launch->block, *grid = launch->grid;
+    // In the order of OF_BLOCK_NAMES, and below of OF_THREAD_NAMES. start_block sets the block's own index.
     const u32 of_block[] = {0,
                             0,
                             0,
@@ -89,7 +89,7 @@ static void start_block(Block* b, u64 turn) {
 // Runs until the block has finished, or seems to be waiting for another block.
 static void run_block(Block* b) {
     for (int rounds_waited = 0; b->live && rounds_waited < 2;) {
-        int order[32];
+        int order[32];  // of the warps, shuffled as it is filled
         for (int i = 0; i < b->warp_count; i++) {
             int other = settings.seed ? (int)(next_random(&b->random) % (i + 1)) : i;
             order[i] = i;

@@ -39,8 +39,11 @@ struct Instruction {
     u8 operands, outputs;
     Type type, source_type;
     u8 space, elements, rounding, mode;  // mode tells apart the variants that share a handler
-    bool flush, saturate, relu, atomic, hands_over, polls, constant;
-    Handler* inner;  // of a handler that only prepares the way
+    bool flush, saturate, relu, atomic;
+    bool hands_over;  // it may take or release a lock; see races.h
+    bool polls;       // a loop around it may be waiting for another thread
+    bool constant;    // it reads .const memory
+    Handler* inner;   // of a handler that only prepares the way
     const Instruction* target;
     int target_index;
     const void* details;
@@ -76,9 +79,10 @@ typedef struct {
 typedef struct {
     Kernel* kernel;
     u32 grid[3], block[3], threads, shared_bytes, dynamic_bytes;
-    u64 blocks, taken, stride, shift, seed, grid_barrier;
+    u64 blocks, taken, stride, shift, seed;  // blocks take turns; see run_launch
+    u64 grid_barrier;                        // its address, in a cooperative launch
     LogEntry* entry;
-    char* report;
+    char* report;  // see finding
     u64 report_turn;
     u8 parameters[] __attribute__((aligned(16)));
 } Launch;
@@ -117,7 +121,8 @@ struct Warp {
     // What its lanes have synchronised with, and when: all of the warp, lane by lane, and other warps.
     u32 synced, lanes_synced[32][32], warps_synced[32];
     Lanes of_thread[COUNT(OF_THREAD_NAMES)], scratch[4];
-    Lanes posted[2], members, groups, carry;
+    Lanes posted[2], members;  // what each lane brings to a shuffle or vote: a value and a mask
+    Lanes groups, carry;       // how many groups of cp.async it has committed; the flag of add.cc
 };
 
 typedef struct {

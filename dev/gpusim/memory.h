@@ -87,6 +87,7 @@ static Allocation* allocate(u64 bytes, MemoryKind kind, const char* name) {
         *a = (Allocation){.address = arena.start + arena.used + REGION_BYTES / 2, .bytes = bytes, .kind = kind};
         a->name = name;
         a->number = name ? 0 : ++arena.allocations;
+        // A counted allocation takes twice its size: `written` follows `data`.
         a->data = map_pages(kind == DEVICE ? NULL : as_pointer(a->address), bytes << counted, PROT_READ | PROT_WRITE);
         if (counted) a->written = a->data + bytes;
         if (!counted && !name) memset(a->data, POISON, bytes);

@@ -10,7 +10,7 @@
 #include "cublaslt.h"
 
 enum { NCCL_SUCCESS, NCCL_CUDA_ERROR, NCCL_SYSTEM_ERROR, NCCL_INVALID_ARGUMENT = 4, NCCL_INVALID_USAGE };
-enum { NCCL_SUM, NCCL_MAX = 2, NCCL_MIN };
+enum { NCCL_SUM, NCCL_PRODUCT, NCCL_MAX, NCCL_MIN };
 static const char* const NCCL_TYPES[] = {"s8", "u8", "s32", "u32", "s64", "u64", "f16", "f32", "f64", "bf16"};
 
 enum { MAX_RANKS = 256 };
@@ -181,7 +181,7 @@ static int issue(Signature signature, const void* send, void* receive, Communica
     LOCK();
     const char* name = PATTERN_NAMES[signature.pattern];
     NCCL_REFUSE_IF(start_error || !all || all->destroyed, INVALID_ARGUMENT, "%s has no communicator", name);
-    if (signature.type >= COUNT(NCCL_TYPES) || signature.reduction > NCCL_MIN || signature.reduction == 1)
+    if (signature.type >= COUNT(NCCL_TYPES) || signature.reduction > NCCL_MIN || signature.reduction == NCCL_PRODUCT)
         fail("%s is not implemented for type %lu with reduction %lu", name, signature.type, signature.reduction);
     if (!signature.count) return NCCL_SUCCESS;
     Collective c = {signature, send, receive, all, stream_of(stream), 0};

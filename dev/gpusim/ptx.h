@@ -337,8 +337,8 @@ __attribute__((constructor)) static void refuse_a_static_runtime(void) {
 static char* readable_name(Token mangled) {
     void* library = dlopen("libstdc++.so.6", RTLD_LAZY);
     char* (*demangle)(const char*, char*, size_t*, int*) = library ? dlsym(library, "__cxa_demangle") : NULL;
-    char *plain = string_of(mangled),
-         *name = demangle && starts(plain, "_Z") ? demangle(plain, NULL, NULL, NULL) : NULL;
+    char* plain = string_of(mangled);
+    char* name = demangle && starts(plain, "_Z") ? demangle(plain, NULL, NULL, NULL) : NULL;
     if (!name) return plain;
     free(plain);
     size_t end = strlen(name), start = starts(name, "void ") ? 5 : 0;

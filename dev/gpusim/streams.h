@@ -5,7 +5,7 @@
 // Anything that must happen in stream order is a function given to `enqueue`.
 #pragma once
 
-#include "builtins.h"
+#include "base.h"
 
 typedef struct CUstream_st Stream;
 
@@ -26,7 +26,7 @@ typedef struct Work {
 
 struct CUstream_st {
     Work *head, *tail;
-    u64 enqueued, finished, needed;
+    u64 enqueued, finished, needed;  // items; the host is waiting for the first `needed`
     int number;
     bool blocking, destroyed, polled;
     Stream* next;

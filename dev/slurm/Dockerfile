@@ -5,7 +5,7 @@
 #
 # On AWS, add --build-arg EFA_INSTALLER=1.43.2 (or later) for libfabric and the aws-ofi-nccl plugin.
 #
-# This file has never been built: no machine that tests esm2.c has a Docker engine.
+# This file has never been built.
 
 # NVIDIA's devel images hold nvcc, cuBLAS, NVTX and NCCL.
 ARG BASE=nvcr.io/nvidia/cuda:12.8.1-devel-ubuntu22.04
