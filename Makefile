@@ -60,7 +60,7 @@ PROGRAMS := prepro_uniref train_esm2 test_esm2 infer_esm2
 GPU_PROGRAMS := train_esm2cu test_esm2cu infer_esm2cu
 HEADERS := esm2.cuh $(wildcard cpu/*.h host/*.h)
 
-.PHONY: all demo test test-full fuzz gpusim gpu-check slurm-check bench install dist tutorial lint format clean always
+.PHONY: all demo test test-full fuzz gpusim gpu-check has-nccl slurm-check bench install dist tutorial lint format clean always
 .DELETE_ON_ERROR:
 
 all: $(PROGRAMS)
@@ -150,6 +150,9 @@ gpusim:
 
 gpu-check:
 	$(PYTHON) dev/gpu_check/run.py
+
+has-nccl:
+	@echo $(NCCL)
 
 # ----------------------------------------------------------------------------------------------------------------------
 

@@ -203,10 +203,9 @@ class Check:
         return f"{', '.join(runs)}: nothing found"
 
     def nccl(self) -> str:
-        try:
-            self.run(*self.make("BF16", "all_reduce"))
-        except Failed:
-            raise Skipped("NCCL is not installed") from None
+        if not self.run("make", "--no-print-directory", "has-nccl").strip():
+            raise Skipped("NCCL is not installed")
+        self.run(*self.make("BF16", "all_reduce"))
         if self.rehearsal:
             raise Skipped("it builds, but needs a real GPU")
         return self.run(*self.program("all_reduce"), seconds=40).strip()
