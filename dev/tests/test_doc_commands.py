@@ -192,6 +192,7 @@ OWN_FILES = {
     "all.fasta": as_fasta(PROTEINS + MEMBERS),
     "designs.fasta": as_fasta(PROTEINS[:3]),
     "sequences.csv": "sequences\n" + "".join(f"{sequence}\n" for _, sequence in PROTEINS),
+    "DB.fasta.gz": as_fasta(MEMBERS),
     "program.cu": CUDA_PROGRAM,
     **{
         f"{folder}/x{i:03}.csv": as_table(random_proteins(2, seed=f"{folder}{i}"))
@@ -266,6 +267,7 @@ class Run(ProgramTest):
 
     def run_shell(self, text):
         text = text.replace("~/.cache/esm2.c/venv/bin/python", str(VENV_PYTHON)).replace(" /tmp/", " ./")
+        text = text.replace("python3 dev/plot.py", f"{VENV_PYTHON} dev/plot.py")  # which has matplotlib
         if re.fullmatch(r"\w+=\S+", text):
             self.variables.update([text.split("=", 1)])
             return
