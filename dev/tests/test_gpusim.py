@@ -75,6 +75,10 @@ class Answers(SimulatorTest):
             self.assertEqual(self.lines(*options), ["int", "float", "double"])
             self.assertEqual(self.lines(*options, "whole device"), ["thrust"])
 
+    def test_cubs_merge_sort_needs_unwritten_memory_allowed(self):
+        self.assert_stops([program("cub"), "merge sort"], "never written", "DeviceMergeSort")
+        self.assertEqual(self.lines("--ignore", "unwritten", program("cub"), "merge sort"), ["merged"])
+
     def test_the_language(self):
         for seed, threads in [(0, 1), (1, 3)]:
             self.assertEqual(self.simulate("--seed", seed, "--threads", threads, program("language")).stdout, PRINTED)

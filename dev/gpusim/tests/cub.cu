@@ -9,6 +9,7 @@
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 #include <numeric>
+#include <string>
 
 #include "common.cuh"
 
@@ -67,8 +68,22 @@ void check_device() {
     printf("thrust\n");
 }
 
-int main(int argc, char**) {  // NOLINT(bugprone-exception-escape): a throw should fail the test
-    if (argc > 1) return check_device(), 0;
+struct Before {
+    __device__ bool operator()(int a, int b) const { return a < b; }
+};
+
+// A comparison of one's own gets the merge sort, which loads one key past a tile's end and then does not use it.
+void check_merge_sort() {
+    auto in = whole_numbers<int>(5001, 10000);
+    thrust::device_vector<int> values = in;
+    thrust::sort(values.begin(), values.end(), Before());
+    std::sort(in.begin(), in.end());
+    EXPECT(to_host(values.data().get(), in.size()) == in);
+    printf("merged\n");
+}
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a throw should fail the test
+    if (argc > 1) return std::string(argv[1]) == "merge sort" ? check_merge_sort() : check_device(), 0;
     check_blocks<int, cub::BLOCK_REDUCE_WARP_REDUCTIONS, cub::BLOCK_SCAN_WARP_SCANS>("int");
     check_blocks<float, cub::BLOCK_REDUCE_RAKING, cub::BLOCK_SCAN_RAKING>("float");
     check_blocks<double, cub::BLOCK_REDUCE_WARP_REDUCTIONS, cub::BLOCK_SCAN_RAKING_MEMOIZE>("double");
