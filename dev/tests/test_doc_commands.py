@@ -276,6 +276,7 @@ class Run(ProgramTest):
             need(tool.startswith(("./", "dev/")) or shutil.which(tool), tool)
             self.prepare(words)
         if WHOLE_RUN not in text:
+            text = text.replace("--num-steps", "--scheduler-num-steps")  # a warmup has to fit its schedule
             text = re.sub(r"((?:^|&& )\S*train_esm2(?: [^&|;>]*)?)( |$)", rf"\1 {SHORT_RUN}\2", text)
             text = re.sub(r"--epochs \S+", "", text)
         self.run_program("bash", "-eu", "-o", "pipefail", "-c", text, env=self.variables, timeout=1200)
