@@ -13,7 +13,7 @@ static struct {
     void (*run)(void);
 } tests[64];
 static int num_tests;
-static char context[256];  // which case of a loop is running
+static char context[1024];  // which case of a loop is running
 
 #define TEST(test)                                              \
     static void test(void);                                     \
