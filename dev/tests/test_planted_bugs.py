@@ -26,7 +26,7 @@ SLOW = {
         "host/hf_weights.h", "if (!error->set) esm2_set_frequencies(m, frequencies);", "", "Committed.test_tuned"),
     "scale_from_the_whole_pack": ("esm2.cuh", "s->length / visible", "(b->T + s->length) / (b->T + visible)", "token_dropout"),
     "pad_row_learns": ("cpu/plain.h", "if (tokens[t] != TOKEN_PAD) ", "", "Committed.test_tuned"),
-    "attention_crosses_proteins": ("esm2.cuh", "b->offsets[++b->proteins] = b->T;", "b->offsets[b->proteins = 1] = b->T;", "neighbours"),
+    "attention_crosses_proteins": ("esm2.cuh", "b->offsets[++b->proteins] = b->T;", "b->offsets[b->proteins = 1] = b->T;", "its_neighbours"),
     "padded_vocabulary": ("cpu/plain.h", "sum += plain_logsumexp(logits, VOCAB)", "sum += plain_logsumexp(logits, 64)", "only_33"),
     "targets_of_the_last_batch": ("esm2.cuh", "m->targets += batch->M", "m->targets = batch->M", "mean_over_targets"),
     "stale_gradient_rows": ("cpu/plain.h", "memset(dx, 0, sizeof(real) * (size_t)(T * C));", "(void)T;", "part_full_pack"),
