@@ -33,7 +33,11 @@ def gpu_build(name, precision):
         return ROOT / os.environ["GPU_BUILDS"] / precision / name
     need_nvcc()
     folder = f"build/tests/{precision}"
-    make(f"PRECISION={precision}", f"GPU_BUILD={folder}", "GPU_ARCH=", f"{folder}/{name}")
+    try:
+        make(f"PRECISION={precision}", f"GPU_BUILD={folder}", "GPU_ARCH=", f"{folder}/{name}")
+    except AssertionError:
+        (ROOT / folder / name).unlink(missing_ok=True)  # or the next run would not see the warning
+        raise
     return ROOT / folder / name
 
 
