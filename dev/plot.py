@@ -83,6 +83,8 @@ def plot(runs: dict[str, list[Row]], baseline: float) -> Figure:
         axes.set_title(PANELS[key], loc="left", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
+        axes.locator_params(axis="x", integer=True)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))  # labels of five digits would run together
     panels["loss"].legend(frameon=False)
     panels["grad_norm"].set_yscale("log")
     panels["tokens_per_s"].set_ylim(0, 1.1 * panels["tokens_per_s"].get_ylim()[1])
