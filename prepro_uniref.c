@@ -71,8 +71,10 @@ static void check_options(const Options* o, const Flags* flags) {
 }
 
 static Options parse_options(int argc, char** argv) {
-    Options o = {.out = {"data/shards"}, .split = -1};
-    o.rules = (Rules){.seed = 42, .min_length = 1, .max_length = RECORD_MAX_TOKENS, .max_members = UINT32_MAX};
+    Options o;
+    memset(&o, 0, sizeof o);
+    o.out = path_printf("data/shards"), o.split = -1;
+    o.rules.seed = 42, o.rules.min_length = 1, o.rules.max_length = RECORD_MAX_TOKENS, o.rules.max_members = UINT32_MAX;
     Flags flags = {OPTIONS, &o, {false}};
     flags_parse(&flags, argc, argv);
     if (!flag_given(&flags, &o.rules.valid_fraction) && o.files[FILES_VALID].count == 0) o.rules.valid_fraction = 0.005;
