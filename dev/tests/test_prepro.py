@@ -136,7 +136,9 @@ class Reading(PreproTest):
 
     @slow
     def test_a_set_past_4_gib_reads_back(self):
-        body = "ACDEFGHIKL" * 99_999
+        def record(i):  # each is different, or it would be dropped as a duplicate
+            return f">{i}\n{'ACDEFGHIKL' * 99_000}{'W' * i}\n"
+
         with subprocess.Popen(
             [ROOT / "prepro_uniref", "--fasta", "-", "--out", "s", "--valid-fraction", "0"],
             cwd=self.dir,
@@ -145,12 +147,12 @@ class Reading(PreproTest):
             text=True,
         ) as writer:
             for i in range(4400):
-                writer.stdin.write(f">{i}\n{body}{'W' * (i % 7)}\n")
+                writer.stdin.write(record(i))
         self.assertGreater(sum(self.manifest()["token_file_bytes"]), 2**32)
         command = [ROOT / "prepro_uniref", "--dump", "s"]
         with subprocess.Popen(command, cwd=self.dir, stdout=subprocess.PIPE, text=True) as reader:
             for i in range(4400):
-                self.assertTrue(next(reader.stdout) + next(reader.stdout) == f">{i}\n{body}{'W' * (i % 7)}\n", i)
+                self.assertTrue(next(reader.stdout) + next(reader.stdout) == record(i), i)
         self.assertEqual(reader.returncode, 0)
 
 
