@@ -199,6 +199,10 @@ class Faults(JobTest):
         flags = ["--num-steps", 100 * kills, "--checkpoint-interval", 2, "--val-check-interval", 5, "--zero-stage", 1]
         flags += ["--keep-checkpoints", 2]
         rng, during_saves = random.Random(0), 0
+
+        def saving():
+            return any((self.dir / "results").glob(".unfinished_*"))
+
         for number in range(kills):
             before = self.logged() + 4
             job = self.start(*mpirun(2), *self.command(*flags))
@@ -206,12 +210,15 @@ class Faults(JobTest):
             victims = ranks_of(job)
             if number % 5:  # or else it dies as it starts
                 self.wait_until(lambda before=before: self.logged() > before, job)
-            time.sleep(rng.uniform(0, 0.005))
+            if number % 2 and number % 5:  # on a fast disk, chance alone seldom hits a save
+                self.wait_until(saving, job)
+            else:
+                time.sleep(rng.uniform(0, 0.005))
             for rank in rng.choice([[0], [1], [0, 1]]):
                 kill(victims[rank])
             self.assertNotEqual(job.wait(120), 0)
             self.assertNotIn("warning", self.log())
-            during_saves += any((self.dir / "results").glob(".unfinished_*"))
+            during_saves += saving()
         end = ["--scheduler-num-steps", 100 * kills, "--num-steps", self.logged() + 5]
         for results in ["results", "undisturbed"]:
             self.train_on(2, results, *flags, *end)
